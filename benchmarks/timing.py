@@ -56,7 +56,7 @@ def race(rivals: Rivals, timer: Timer, rounds: int = 3) -> dict[str, float]:
     """Each rival's median seconds. After a warm-up they take turns, since a card slows as it heats."""
     for call in rivals.values():
         call()
-    return _medians([{name: timer(call) for name, call in rivals.items()} for _ in range(rounds)])
+    return medians([{name: timer(call) for name, call in rivals.items()} for _ in range(rounds)])
 
 
 def race_the_switch(call: Callable[[], object], timer: Timer, rounds: int) -> dict[str, float]:
@@ -68,10 +68,10 @@ def race_the_switch(call: Callable[[], object], timer: Timer, rounds: int) -> di
         return {"ulpine": ours, "pytorch": timer(call)}
 
     one_round()
-    return _medians([one_round() for _ in range(rounds)])
+    return medians([one_round() for _ in range(rounds)])
 
 
-def _medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in rounds[0]}
 
 
