@@ -40,6 +40,10 @@ pub(crate) struct Check {
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
 
+    /// Take only every Nth of the chosen cases, from the Kth, so that N runs share the work
+    #[arg(long, value_name = "K/N", default_value = "1/1", value_parser = parse_shard)]
+    shard: (usize, usize),
+
     /// List the cases, and run none
     #[arg(long)]
     list: bool,
@@ -59,6 +63,11 @@ pub(crate) struct Check {
     /// Run the cases that another `ulpine check` names on standard input
     #[arg(long, hide = true)]
     worker: bool,
+}
+
+fn parse_shard(text: &str) -> std::result::Result<(usize, usize), &'static str> {
+    let numbers = text.split_once('/').and_then(|(k, n)| k.trim().parse().ok().zip(n.trim().parse().ok()));
+    numbers.filter(|(k, n)| (1..=*n).contains(k)).ok_or("expected K/N, with K from 1 to N")
 }
 
 impl Check {
@@ -96,7 +105,8 @@ impl Check {
             return Err(format!("the filter {filter:?} matches no case; `ulpine check --list` names them").into());
         }
         let wanted = |case: &&Case| self.filters.is_empty() || self.filters.iter().any(|filter| matches(case, filter));
-        Ok(cases.iter().filter(wanted).collect())
+        let (first, shards) = self.shard;
+        Ok(cases.iter().filter(wanted).skip(first - 1).step_by(shards).collect())
     }
 
     fn run_cases(

@@ -41,3 +41,15 @@ fn a_bad_manifest_is_an_error() {
     folder.write("off.txt", "\nCopyTest.Thrice .*\n");
     folder.run("check --manifest off.txt").fails(&["off.txt: line 2", "CopyTest.Thrice"]);
 }
+
+#[test]
+fn shards_share_out_the_cases() {
+    let folder = Folder::new();
+    let list = |shard| folder.run(&format!("check --list CopyTest --shard {shard}")).says(&[]).stdout.clone();
+    let (all, second) = (list("1/1"), list("2/3"));
+    assert_eq!(Vec::from_iter(second.lines()), Vec::from_iter(all.lines().skip(1).step_by(3)));
+    for shard in ["0/3", "4/3", "3", "1/0"] {
+        let ran = folder.run(&format!("check --list --shard {shard}"));
+        assert!(ran.code == Some(2) && ran.stderr.contains("expected K/N"), "{ran:#?}");
+    }
+}
