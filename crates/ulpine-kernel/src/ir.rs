@@ -41,6 +41,8 @@ pub struct Kernel {
     pub block: Block,
     /// The arguments of a launch, in order.
     pub params: Vec<Param>,
+    /// The arrays that [`Async::BoxCopy`] reads.
+    pub maps: Vec<TensorMap>,
     /// The block's shared arrays.
     pub shared: Vec<SharedArray>,
     /// The type of each register.
@@ -91,6 +93,34 @@ pub struct Param {
     pub name: &'static str,
     /// Holds the argument from the kernel's start.
     pub register: Register,
+}
+
+/// A batch of 16-bit matrices in global memory, as six parameters in a row: its address, its columns, rows and matrices
+/// as `u32`, and the bytes between rows and between matrices as `u64`.
+///
+/// The address and both strides are multiples of 16, and the strides are below 2^40.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMap {
+    /// The index of the first in [`Kernel::params`].
+    pub first_param: usize,
+}
+
+impl TensorMap {
+    /// Rows and columns in a box. A row is then 128 bytes.
+    pub const BOX: u32 = 64;
+    /// The swizzle repeats after this many bytes, so a box lies at a multiple of it in shared memory.
+    pub const SWIZZLE_BYTES: u32 = 1024;
+
+    /// The address, the sizes and the strides, from all of a launch's arguments.
+    pub fn among(&self, arguments: &[u64]) -> (u64, [u64; 3], [u64; 2]) {
+        let ours = &arguments[self.first_param..];
+        (ours[0], [ours[1], ours[2], ours[3]], [ours[4], ours[5]])
+    }
+
+    /// Where the byte that belongs at `offset` lies in a box: each row's 16-byte pieces trade places by its number.
+    pub const fn swizzled(offset: usize) -> usize {
+        offset ^ (offset >> 3 & 0x70)
+    }
 }
 
 /// An array in shared memory. Its contents are undefined when a block starts.
@@ -388,6 +418,9 @@ pub enum Async {
     /// Copies from global to shared memory, all in multiples of 16 bytes, and counts the bytes at `barrier`.
     /// With `blocks`, a bit for each rank, the data and the count go to the same places in each of those blocks.
     BulkCopy { to: Register, from: Register, bytes: Register, barrier: Register, blocks: Option<Register> },
+    /// Copies the box whose first column, row and matrix are `corner` from number `map` of [`Kernel::maps`], row by row
+    /// and [swizzled](TensorMap::swizzled), with zeros beyond the edges. All its bytes count at `barrier`.
+    BoxCopy { to: Register, map: usize, corner: [Register; 3], barrier: Register },
     /// Orders this thread's shared stores before later reads by matrix instructions.
     ProxyFence,
     /// Orders earlier accesses to `accumulators` before the next `Mma`.
@@ -405,16 +438,39 @@ pub enum Async {
     SetRegisters { count: u32, grow: bool },
 }
 
-/// An operand of [`Async::Mma`]: unswizzled cores of 8 rows by 8 values of K, each 128 contiguous bytes.
-///
-/// Element (row, k) lies `offset + row / 8 * row_stride + k / 8 * k_stride + row % 8 * 16 + k % 8 * 2` bytes past
-/// `base`. The three constants are multiples of 16.
+/// An operand of [`Async::Mma`], which starts `offset` bytes past `base`.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct SharedMatrix {
     /// A shared pointer to f16 or bf16, the same in every thread of the warpgroup.
     pub base: Register,
+    /// A multiple of 16.
     pub offset: u32,
-    pub row_stride: u32,
-    pub k_stride: u32,
+    /// Where the other values lie.
+    pub layout: MmaLayout,
+}
+
+/// How an operand of [`Async::Mma`] lies in shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum MmaLayout {
+    /// Cores of 8 rows by 8 values of K, each 128 contiguous bytes. The strides between them are multiples of 16 bytes.
+    Cores { row_stride: u32, k_stride: u32 },
+    /// Boxes from [`Async::BoxCopy`], one after another, whose rows are the operand's.
+    BoxesAlongK,
+    /// The same, but a box has a row for each value of K.
+    BoxesAcrossK,
+}
+
+impl MmaLayout {
+    /// Bytes from the operand's start to an element, before any swizzle.
+    pub const fn offset(self, row: u32, k: u32) -> u32 {
+        const BOX: u32 = TensorMap::BOX;
+        match self {
+            MmaLayout::Cores { row_stride, k_stride } => {
+                row / 8 * row_stride + k / 8 * k_stride + 2 * (row % 8 * 8 + k % 8)
+            }
+            MmaLayout::BoxesAlongK => 2 * (row * BOX + k),
+            MmaLayout::BoxesAcrossK => 2 * ((row / BOX * BOX + k) * BOX + row % BOX),
+        }
+    }
 }

@@ -62,7 +62,11 @@ fn tensor_product(out: Global<f32>, x: Global<f32>) {
     sync_block();
     full.wait(0);
     let sums = Accumulator::new(128);
-    let operand = MmaOperand { base: tile.cast_pointer_to(DType::F16), offset: 0, row_stride: 256, k_stride: 128 };
+    let operand = MmaOperand {
+        base: tile.cast_pointer_to(DType::F16),
+        offset: 0,
+        layout: MmaLayout::Cores { row_stride: 256, k_stride: 128 },
+    };
     mma_fence(&[&sums]);
     for_range(0, 3 * SIDE / 16, |step| sums.mma(operand, operand, step.gt(0)));
     mma_commit();

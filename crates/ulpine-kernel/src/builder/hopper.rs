@@ -1,9 +1,10 @@
 //! Hopper's asynchronous units: mbarriers, bulk copies and warpgroup matrix instructions.
 
-use super::record::{emit, require, target};
-use super::{Global, Operand, Scalar, Shared, Val, Var, shared_array};
+use super::record::{edit_kernel, emit, require, target};
+use super::{Global, Operand, Scalar, Shared, Val, Var, param, pointer_param, shared_array};
 use crate::Untyped;
-use crate::ir::{Async, Op, Register, SharedMatrix};
+pub use crate::ir::MmaLayout;
+use crate::ir::{Async, Op, Register, SharedMatrix, TensorMap};
 
 /// Threads that issue one matrix instruction together.
 pub const WARPGROUP: u32 = 128;
@@ -81,29 +82,63 @@ impl Mbarrier {
         let (bytes, blocks) = (bytes.val().used(), blocks.map(Val::used));
         emit_async(Async::BulkCopy { to: to.used(), from: from.used(), bytes, barrier: self.0.used(), blocks });
     }
+
+    /// Starts the copy of the box whose first column, row and matrix are `corner`, as [`Async::BoxCopy`] says.
+    #[track_caller]
+    pub fn box_copy(self, to: Shared<Untyped>, from: Mapped, corner: [Val<u32>; 3]) {
+        require(to.dtype().size() == 2, || format!("found {}; expected a 16-bit type", to.dtype()));
+        emit_async(Async::BoxCopy {
+            to: to.used(),
+            map: from.number,
+            corner: corner.map(Val::used),
+            barrier: self.0.used(),
+        });
+    }
 }
 
-/// Sixteen values of K from each row of a shared f16 or bf16 matrix, laid out as [`SharedMatrix`] says.
+/// Matrices in global memory that are copied box by box.
+#[derive(Clone, Copy)]
+pub struct Mapped {
+    number: usize,
+    /// How many there are.
+    pub matrices: Val<u32>,
+}
+
+impl Mapped {
+    /// Declares the six parameters of a [`TensorMap`].
+    #[track_caller]
+    pub fn declare(name: &'static str) -> Mapped {
+        let first_param = edit_kernel(|kernel| kernel.params.len());
+        pointer_param::<u16>(name);
+        let [.., matrices] = ["columns", "rows", "matrices"].map(param);
+        _ = ["row_bytes", "matrix_bytes"].map(param::<u64>);
+        edit_kernel(|kernel| {
+            kernel.maps.push(TensorMap { first_param });
+            Mapped { number: kernel.maps.len() - 1, matrices }
+        })
+    }
+}
+
+/// Sixteen values of K from each row of a shared f16 or bf16 matrix.
 #[derive(Clone, Copy)]
 pub struct MmaOperand {
     /// The same in every thread of the warpgroup.
     pub base: Shared<Untyped>,
-    /// Bytes from `base` to the first core.
+    /// Bytes from `base` to the first value.
     pub offset: u32,
-    /// Bytes between cores that are 8 rows apart.
-    pub row_stride: u32,
-    /// Bytes between the two cores along K.
-    pub k_stride: u32,
+    /// Where the others lie.
+    pub layout: MmaLayout,
 }
 
 impl MmaOperand {
     #[track_caller]
     fn recorded(self) -> SharedMatrix {
-        let MmaOperand { base, offset, row_stride, k_stride } = self;
+        let MmaOperand { base, offset, layout } = self;
         require(base.dtype().is_half(), || format!("found {}; expected float16 or bfloat16", base.dtype()));
-        let encodable = [offset, row_stride, k_stride].iter().all(|bytes| bytes % 16 == 0 && *bytes < 1 << 18);
+        let distances = [offset, layout.offset(8, 0), layout.offset(0, 8)];
+        let encodable = distances.iter().all(|bytes| bytes % 16 == 0 && *bytes < 1 << 18);
         require(encodable, || "an operand's offset and strides are multiples of 16 bytes, below 256 KiB".into());
-        SharedMatrix { base: base.used(), offset, row_stride, k_stride }
+        SharedMatrix { base: base.used(), offset, layout }
     }
 }
 

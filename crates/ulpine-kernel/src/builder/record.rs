@@ -74,6 +74,7 @@ pub fn build(
         target,
         block,
         params: Vec::new(),
+        maps: Vec::new(),
         shared: Vec::new(),
         registers: Vec::new(),
         body: Vec::new(),

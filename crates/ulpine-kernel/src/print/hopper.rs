@@ -2,7 +2,7 @@
 
 use super::{Printer, join};
 use crate::DType;
-use crate::ir::{Async, Register, SharedMatrix};
+use crate::ir::{Async, MmaLayout, Register, SharedMatrix, TensorMap};
 
 fn word(register: Register) -> String {
     format!("\"r\"({register})")
@@ -12,11 +12,17 @@ fn shared(pointer: Register) -> String {
     format!("\"r\"(up_shared_address({pointer}))")
 }
 
-/// A matrix descriptor: address and K stride in the low word, row stride in the high, all in units of 16 bytes.
-fn descriptor(matrix: &SharedMatrix) -> String {
-    let SharedMatrix { base, offset, row_stride, k_stride } = matrix;
-    let low = format!("((up_shared_address({base}) & 0x3ffff) >> 4) + {:#x}u", offset / 16 + ((k_stride / 16) << 16));
-    format!("\"l\"((up_u64)({low}) | {:#x}ull)", u64::from(row_stride / 16) << 32)
+/// A matrix descriptor: the address and the leading stride in the low word, and the other stride in the high, all in
+/// units of 16 bytes; and at the top, the swizzle.
+fn descriptor(&SharedMatrix { base, offset, layout }: &SharedMatrix) -> String {
+    const SWIZZLE_128: u64 = 1 << 62;
+    let (leading, other, swizzle) = match layout {
+        MmaLayout::Cores { row_stride, k_stride } => (k_stride, row_stride, 0),
+        MmaLayout::BoxesAlongK => (layout.offset(0, 8), layout.offset(8, 0), SWIZZLE_128),
+        MmaLayout::BoxesAcrossK => (layout.offset(TensorMap::BOX, 0), layout.offset(0, 8), SWIZZLE_128),
+    };
+    let low = format!("((up_shared_address({base}) & 0x3ffff) >> 4) + {:#x}u", offset / 16 + ((leading / 16) << 16));
+    format!("\"l\"((up_u64)({low}) | {:#x}ull)", u64::from(other / 16) << 32 | swizzle)
 }
 
 impl Printer<'_> {
@@ -59,6 +65,10 @@ impl Printer<'_> {
                 let copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes";
                 self.ptx(&format!("{copy}{multicast} [%0], [%1], %2, [%3]{mask};"), &inputs);
             }
+            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier } => self.ptx(
+                "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];",
+                &[shared(to), format!("\"l\"(&up_map{map})"), word(column), word(row), word(matrix), shared(barrier)],
+            ),
             Async::ProxyFence => self.ptx("fence.proxy.async.shared::cta;", &[]),
             Async::MmaFence { ref accumulators } => {
                 self.pin(accumulators);
@@ -82,8 +92,9 @@ impl Printer<'_> {
         let instruction = format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{element}.{element}", 2 * count);
         let slots = join((0..count).map(|i| format!("%{i}")));
         let (a_slot, b_slot, keep) = (count, count + 1, count + 2);
+        let across = join([a, b].map(|matrix| u8::from(matrix.layout == MmaLayout::BoxesAcrossK)));
         let text = format!(
-            "{{.reg .pred p; setp.ne.b32 p, %{keep}, 0; {instruction} {{{slots}}}, %{a_slot}, %{b_slot}, p, 1, 1, 0, 0;}}"
+            "{{.reg .pred p; setp.ne.b32 p, %{keep}, 0; {instruction} {{{slots}}}, %{a_slot}, %{b_slot}, p, 1, 1, {across};}}"
         );
         let outputs = join(accumulators.iter().map(|register| format!("\"+f\"({register})")));
         let inputs = format!("{}, {}, \"r\"((up_u32){accumulate})", descriptor(a), descriptor(b));

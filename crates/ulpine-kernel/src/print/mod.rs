@@ -11,7 +11,7 @@ use std::fmt::{self, Display, Write};
 
 use magnitudes::Magnitudes;
 
-use crate::ir::{Access, AtomicOp, Kernel, Node, Op, Position, Register, ShuffleMode, Space, Sync, Type};
+use crate::ir::{Access, AtomicOp, Kernel, Node, Op, Position, Register, ShuffleMode, Space, Sync, TensorMap, Type};
 use crate::{DType, Target, Vendor};
 
 /// The source of `kernel` for its target's run-time compiler. The entry point is [`Kernel::symbol`].
@@ -150,12 +150,16 @@ impl Printer<'_> {
         // Inside a namespace, the prelude's names hide any that the compiler predefines.
         self.source = format!("namespace ulpine {{\n{COMMON_PRELUDE}{}\n", self.dialect.prelude(kernel.target));
         let own = kernel.params.iter().map(|param| self.declaration(param.register));
-        let params = join(own.chain(self.dialect.launch_params().iter().map(ToString::to_string)));
+        // The back end encodes each map from its parameters.
+        let maps =
+            (0..kernel.maps.len()).map(|map| format!("const __grid_constant__ up_vector<up_u64, 16> up_map{map}"));
+        let params = join(own.chain(maps).chain(self.dialect.launch_params().iter().map(ToString::to_string)));
         let bounds = self.dialect.launch_bounds(kernel);
         self.line(format_args!("extern \"C\" __global__ void {bounds} {}({params}) {{", kernel.symbol()));
         self.depth += 1;
         if !kernel.shared.is_empty() {
-            self.line("extern __shared__ __attribute__((aligned(128))) char up_shared[];");
+            let alignment = if kernel.maps.is_empty() { 128 } else { TensorMap::SWIZZLE_BYTES };
+            self.line(format_args!("extern __shared__ __attribute__((aligned({alignment}))) char up_shared[];"));
         }
         for array in &kernel.shared {
             self.define(array.register, format_args!("up_shared + {}", array.offset));

@@ -12,7 +12,9 @@ use ulpine_kernel::ir::{
 use ulpine_kernel::{DType, Kernel};
 
 use super::slots::Lifetimes;
-use super::{Atomic, BarrierOp, BulkCopy, Instruction, Mma, Preset, Program, Transfer, VariableUse, WarpgroupOp};
+use super::{
+    Atomic, BarrierOp, BoxCopy, BulkCopy, Instruction, Mma, Preset, Program, Transfer, VariableUse, WarpgroupOp,
+};
 use super::{arithmetic, extended};
 use crate::error::FaultKind;
 use crate::global::GRANULE;
@@ -396,6 +398,14 @@ impl<'a> Lowering<'a> {
                 barrier: self.input(barrier)?,
                 blocks: self.optional(blocks)?,
             })),
+            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier } => {
+                Instruction::BoxCopy(Box::new(BoxCopy {
+                    to: self.input(to)?,
+                    map: *self.kernel.maps.get(map).ok_or("a tensor map belongs to another kernel")?,
+                    corner: [self.input(column)?, self.input(row)?, self.input(matrix)?],
+                    barrier: self.input(barrier)?,
+                }))
+            }
             Async::ProxyFence => Instruction::ProxyFence,
             Async::MmaFence { .. } => Instruction::MmaFence,
             Async::Mma { ref accumulators, a, b, accumulate } => warpgroup(WarpgroupOp::Mma(Mma {

@@ -8,7 +8,7 @@ mod slots;
 
 use std::panic::Location;
 
-use ulpine_kernel::ir::{AtomicOp, Block, Position, SharedArray, SharedMatrix, ShuffleMode, Space, Sync};
+use ulpine_kernel::ir::{AtomicOp, Block, Position, SharedArray, SharedMatrix, ShuffleMode, Space, Sync, TensorMap};
 use ulpine_kernel::{DType, Kernel, Target};
 
 pub(crate) use self::matrix::{Fragment, MatrixOp, MultiplyAdd};
@@ -98,6 +98,7 @@ pub(crate) enum Instruction {
     Matrix(Box<MatrixOp>),
     Barrier(Slot, BarrierOp),
     BulkCopy(Box<BulkCopy>),
+    BoxCopy(Box<BoxCopy>),
     ProxyFence,
     MmaFence,
     /// Waits for the four warps of a warpgroup, which then do it together.
@@ -150,6 +151,13 @@ pub(crate) struct BulkCopy {
     pub bytes: Slot,
     pub barrier: Slot,
     pub blocks: Option<Slot>,
+}
+
+pub(crate) struct BoxCopy {
+    pub to: Slot,
+    pub map: TensorMap,
+    pub corner: [Slot; 3],
+    pub barrier: Slot,
 }
 
 pub(crate) enum WarpgroupOp {

@@ -1,9 +1,11 @@
 //! A warp's side of mbarriers, bulk copies and the register pool.
 
+use ulpine_kernel::ir::TensorMap;
+
 use super::Grid;
 use super::warp::{Flow, State, Warp};
 use crate::error::{Checked, FaultKind};
-use crate::program::{BarrierOp, BulkCopy};
+use crate::program::{BarrierOp, BoxCopy, BulkCopy};
 use crate::registers::{Slot, lanes_of};
 use crate::shared::{Place, SharedMemory, in_block};
 
@@ -79,6 +81,22 @@ impl Warp {
         Ok(())
     }
 
+    pub fn box_copy(&self, copy: &BoxCopy, grid: &mut Grid, shared: &mut SharedMemory) -> Checked {
+        self.require_previous_kernel()?;
+        let mut copy_for_lane = |lane| {
+            let bytes = read_box(copy.map, copy.corner.map(|slot| self.word(slot, lane).into()), grid)?;
+            let to = shared.locate(self.rank, self.registers.bits(copy.to, lane), bytes.len(), COPY_ALIGNMENT)?;
+            if !to.start().is_multiple_of(TensorMap::SWIZZLE_BYTES as usize) {
+                let detail =
+                    format!("a box at byte {}; expected a multiple of {}", to.start(), TensorMap::SWIZZLE_BYTES);
+                return Err(FaultKind::Misaligned.because(detail));
+            }
+            let barrier = self.barrier_place(self.registers.bits(copy.barrier, lane), shared)?;
+            shared.start_copy(to, barrier, &self.accessor(lane), &bytes)
+        };
+        lanes_of(self.active).try_for_each(|lane| copy_for_lane(lane).map_err(|problem| problem.in_lane(lane)))
+    }
+
     pub fn proxy_fence(&mut self, shared: &mut SharedMemory) {
         lanes_of(self.active).for_each(|lane| shared.proxy_fences.advance(self.first_agent + lane, self.time));
         self.time += 1;
@@ -95,4 +113,25 @@ impl Warp {
         (*spare, self.registers_held) = (left, count);
         Ok(Flow::Continue)
     }
+}
+
+/// A box's bytes, as they will lie in shared memory.
+fn read_box(map: TensorMap, [column, row, matrix]: [u64; 3], grid: &mut Grid) -> Checked<Vec<u8>> {
+    const SIDE: usize = TensorMap::BOX as usize;
+    let (address, [columns, rows, matrices], strides) = map.among(grid.arguments);
+    let is_aligned = (address | strides[0] | strides[1]).is_multiple_of(COPY_ALIGNMENT as u64);
+    if !is_aligned || (strides[0] | strides[1]) >> 40 != 0 {
+        let detail = format!("a map at {address:#x} with strides {strides:?}; expected multiples of 16, below 2^40");
+        return Err(FaultKind::Misaligned.because(detail));
+    }
+    let mut bytes = vec![0; 2 * SIDE * SIDE];
+    let len = if matrix < matrices { 2 * SIDE.min(columns.saturating_sub(column) as usize) } else { 0 };
+    for (place, row) in (0..bytes.len()).step_by(2 * SIDE).zip(row..rows) {
+        let from = grid.memory.span(address + matrix * strides[1] + row * strides[0] + 2 * column, len)?;
+        for (place, piece) in (place..).step_by(COPY_ALIGNMENT).zip(from.chunks(COPY_ALIGNMENT)) {
+            bytes[TensorMap::swizzled(place)..][..piece.len()].copy_from_slice(piece);
+        }
+    }
+    grid.steps += (bytes.len() / COPY_ALIGNMENT) as u64;
+    Ok(bytes)
 }

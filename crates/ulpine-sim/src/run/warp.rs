@@ -291,6 +291,7 @@ impl Warp {
             Instruction::Sync(Sync::AwaitPreviousKernel) => self.past_previous_kernel |= self.active,
             Instruction::Matrix(ref op) => self.matrix(op, grid, shared)?,
             Instruction::Barrier(barrier, op) => return self.mbarrier(barrier, op, shared),
+            Instruction::BoxCopy(ref copy) => self.box_copy(copy, grid, shared)?,
             Instruction::BulkCopy(ref copy) => self.bulk_copy(copy, grid, shared)?,
             Instruction::ProxyFence => self.proxy_fence(shared),
             Instruction::MmaFence => {

@@ -6,7 +6,7 @@
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 use ulpine_kernel::DType;
-use ulpine_kernel::ir::SharedMatrix;
+use ulpine_kernel::ir::{MmaLayout, SharedMatrix, TensorMap};
 
 use super::Grid;
 use super::warp::Warp;
@@ -113,12 +113,21 @@ fn operand(
 ) -> Checked<Vec<f32>> {
     let start = uniform(group, base)?.wrapping_add(matrix.offset.into());
     let mut bits = vec![0u16; rows * DEPTH];
-    for (band, band_bits) in bits.chunks_mut(CORE * DEPTH).enumerate() {
-        for half in 0..DEPTH / CORE {
-            let offset = band * matrix.row_stride as usize + half * matrix.k_stride as usize;
-            let place = shared.locate(group[0].rank, start.wrapping_add(offset as u64), 2 * CORE * CORE, 2 * CORE)?;
-            for (row, bytes) in band_bits.chunks_mut(DEPTH).zip(shared.read_by_proxy(place, reader)?.chunks(2 * CORE)) {
-                bytemuck::cast_slice_mut(&mut row[half * CORE..][..CORE]).copy_from_slice(bytes);
+    let (rank, layout) = (group[0].rank, matrix.layout);
+    let origin = shared.locate(rank, start, 0, 2 * CORE)?.start();
+    // Values are contiguous in pieces of 8, and unswizzled pieces in whole cores.
+    let (size, piece_step, value_step) = match layout {
+        MmaLayout::Cores { .. } => ([CORE, CORE], DEPTH, 1),
+        MmaLayout::BoxesAlongK => ([1, CORE], 0, 1),
+        MmaLayout::BoxesAcrossK => ([CORE, 1], 0, DEPTH),
+    };
+    for row in (0..rows).step_by(size[0]) {
+        for k in (0..DEPTH).step_by(size[1]) {
+            let plain = origin + layout.offset(row as u32, k as u32) as usize;
+            let at = if matches!(layout, MmaLayout::Cores { .. }) { plain } else { TensorMap::swizzled(plain) };
+            let place = shared.locate(rank, start + at as u64 - origin as u64, 2 * size[0] * size[1], 2 * CORE)?;
+            for (i, value) in shared.read_by_proxy(place, reader)?.as_chunks().0.iter().enumerate() {
+                bits[row * DEPTH + k + i / CORE * piece_step + i % CORE * value_step] = u16::from_le_bytes(*value);
             }
         }
     }

@@ -41,6 +41,13 @@ pub struct Place {
     len: usize,
 }
 
+impl Place {
+    /// Bytes from the start of the block's shared memory.
+    pub fn start(&self) -> usize {
+        self.start
+    }
+}
+
 #[derive(Default)]
 struct BlockMemory {
     bytes: Vec<u8>,
@@ -298,7 +305,7 @@ impl<'a> SharedMemory<'a> {
             Instruction::Store(_) => "store",
             Instruction::Atomic(_) => "atomic",
             Instruction::Barrier(..) => "mbarrier operation",
-            Instruction::BulkCopy(_) => "bulk copy",
+            Instruction::BulkCopy(_) | Instruction::BoxCopy(_) => "bulk copy",
             Instruction::Matrix(ref op) if matches!(**op, MatrixOp::Copy { .. }) => "asynchronous copy",
             Instruction::Warpgroup(_) => "matrix instruction",
             _ => "load",

@@ -37,7 +37,11 @@ enum Flaw {
 
 /// The operand whose rows start `row` rows into a stage.
 fn operand(stage: Shared<f16>, row: Val<u32>) -> MmaOperand {
-    MmaOperand { base: stage.at(row * DEPTH).cast_pointer_to(DType::F16), offset: 0, row_stride: 256, k_stride: 128 }
+    MmaOperand {
+        base: stage.at(row * DEPTH).cast_pointer_to(DType::F16),
+        offset: 0,
+        layout: MmaLayout::Cores { row_stride: 256, k_stride: 128 },
+    }
 }
 
 fn pipeline(flaw: Flaw, out: Global<f32>) {

@@ -203,8 +203,7 @@ fn planted_flaws_are_noticed() {
         let (sums, operand) = (hopper::Accumulator::new(8), || hopper::MmaOperand {
             base: tile,
             offset: 0,
-            row_stride: 256,
-            k_stride: 128,
+            layout: hopper::MmaLayout::Cores { row_stride: 256, k_stride: 128 },
         });
         hopper::mma_fence(&[&sums]);
         for step in 0..2 {

@@ -5,6 +5,7 @@ use std::{mem, ptr};
 use cudarc::driver::sys::{self, CUfunction_attribute::*, CUlaunchAttributeID::*};
 use smallvec::SmallVec;
 use ulpine_kernel::Kernel;
+use ulpine_kernel::ir::TensorMap;
 
 use super::{Cuda, call};
 use crate::Result;
@@ -17,6 +18,7 @@ pub(super) struct CudaFunction {
     threads: u32,
     shared_bytes: u32,
     starts_early: bool,
+    maps: Vec<TensorMap>,
 }
 
 impl CudaFunction {
@@ -27,7 +29,7 @@ impl CudaFunction {
         // SAFETY: the caller's promise.
         unsafe { call!(cuFuncSetAttribute(handle as sys::CUfunction, limit, shared_bytes as i32)) }?;
         let (threads, starts_early) = (kernel.block.threads, kernel.starts_early);
-        Ok(CudaFunction { context, handle, threads, shared_bytes, starts_early })
+        Ok(CudaFunction { context, handle, threads, shared_bytes, starts_early, maps: kernel.maps.clone() })
     }
 }
 
@@ -40,6 +42,29 @@ fn attribute(
     attribute.id = id;
     set(&mut attribute.value);
     attribute
+}
+
+/// The form in which the copy engine takes a map.
+fn encode(map: &TensorMap, args: &[u64]) -> Result<sys::CUtensorMap> {
+    let ((address, sizes, strides), mut encoded) = (map.among(args), sys::CUtensorMap { opaque: [0; 16] });
+    // SAFETY: the driver reads three sizes and two strides, writes the map, and does not follow the address.
+    unsafe {
+        call!(cuTensorMapEncodeTiled(
+            &mut encoded,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            3,
+            address as *mut _,
+            sizes.as_ptr(),
+            strides.as_ptr(),
+            [TensorMap::BOX, TensorMap::BOX, 1].as_ptr(),
+            [1; 3].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ))
+    }?;
+    Ok(encoded)
 }
 
 impl Function for CudaFunction {
@@ -67,8 +92,10 @@ impl Function for CudaFunction {
             attrs: attributes.as_mut_ptr(),
             numAttrs: attributes.len() as u32,
         };
-        let mut params = parameters(args);
         let _current = self.context.enter()?;
+        let maps = self.maps.iter().map(|map| encode(map, args)).collect::<Result<SmallVec<[_; 2]>>>()?;
+        let mut params = parameters(args);
+        params.extend(maps.iter().map(|map| ptr::from_ref(map).cast_mut().cast()));
         // SAFETY: the driver only reads the parameters, before it returns; the rest is the caller's promise.
         unsafe {
             call!(cuLaunchKernelEx(&config, self.handle as sys::CUfunction, params.as_mut_ptr(), ptr::null_mut()))

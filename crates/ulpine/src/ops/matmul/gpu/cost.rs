@@ -149,6 +149,7 @@ impl Machine {
 
     fn tensor(&self, encoding: Encoding, shape: TensorShape, request: &Request, layers: f64) -> f64 {
         const START: f64 = 5600.0;
+        const START_UNPACKED: f64 = 1500.0;
         const PACK_RATE: f64 = 2800.0;
         /// Multiply-adds on one multiprocessor. A narrow tile is as slow as one with `WIDENING` more columns.
         const RATE: f64 = 3700.0;
@@ -189,7 +190,7 @@ impl Machine {
         let finish = rows * columns * EACH_OUTPUT * if rows < 128.0 && columns > rows { 1.3 } else { 1.0 };
         let each = (tiles(k, STEP) / layers).ceil() * step + EACH_TILE + finish;
         let product = overlapped((blocks / self.multiprocessors).ceil() * each, streaming(request, packed_bytes));
-        START + pack + product
+        product + if shape.maps(encoding) { START_UNPACKED } else { START + pack }
     }
 
     fn direct(&self, shape: DirectShape, request: &Request, layers: f64) -> f64 {

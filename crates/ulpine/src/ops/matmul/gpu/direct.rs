@@ -348,8 +348,7 @@ impl Pipeline<'_> {
         let operand = |side: usize, part: u32, core: u32, k_stride: u32| MmaOperand {
             base: stage,
             offset: shape.plane_offset(side, part) + [group * BLOCK_BYTES, 0][side] + core * CORE_BYTES,
-            row_stride: CORES * CORE_BYTES,
-            k_stride,
+            layout: MmaLayout::Cores { row_stride: CORES * CORE_BYTES, k_stride },
         };
         let with_high = |part: u32| {
             let (a, b) = (part * shape.plane_bytes(0), part * shape.plane_bytes(1));

@@ -1,4 +1,4 @@
-//! The Hopper pipeline: products of packed operands on warpgroup matrix instructions.
+//! The Hopper pipeline: products of packed or mapped operands on warpgroup matrix instructions.
 //!
 //! One thread loads, by bulk copies into a ring of stages. Each computing warpgroup multiplies 64 rows of the tile, and
 //! finishes them while the next tile loads.
@@ -71,6 +71,8 @@ impl Cursor {
 struct Pipeline<'a> {
     spec: &'a TensorKernel,
     tiling: Tiling,
+    /// The operands that are read where they lie.
+    maps: [Option<Mapped>; 2],
     /// With a guard, a ring of the tiles' [`Line`]s.
     lines: Option<(Ring, Shared<f32>)>,
     ring: Ring,
@@ -149,6 +151,7 @@ impl<'a> Pipeline<'a> {
             slices: shared_array("slices", warpgroups * 4 * SLICE_LEN),
             ring: Ring::new(stages, warpgroups),
             tiling: Tiling::declare(spec),
+            maps: spec.readings.map(|reading| reading.layout().map(|_| Mapped::declare("lines"))),
             lines: spec
                 .guarded
                 .then(|| (Ring::new(2, warpgroups * WARPGROUP), shared_array("lines", 2 * spec.line_floats()))),
@@ -173,8 +176,12 @@ impl<'a> Pipeline<'a> {
             });
             for_range(tile.first_step, tile.end_step, |step| {
                 let (slot, full) = stages.next_to_fill(spec.stage_bytes());
+                let stage = self.stages.at(slot * (spec.stage_bytes() / 2));
                 for (side, first_blocks) in first_blocks.iter().enumerate() {
-                    self.load_side(side, first_blocks, step, self.stages.at(slot * (spec.stage_bytes() / 2)), full);
+                    match self.maps[side] {
+                        Some(map) => self.load_mapped(side, map, tile, step, stage, full),
+                        None => self.load_packed(side, first_blocks, step, stage, full),
+                    }
                 }
             });
             if let (Some(guard), Some((_, shared)), Some(lines)) = (&self.tiling.guard, self.lines, &lines) {
@@ -195,7 +202,26 @@ impl<'a> Pipeline<'a> {
         });
     }
 
-    fn load_side(
+    fn load_mapped(
+        &self,
+        side: usize,
+        map: Mapped,
+        tile: &Work,
+        step: Val<u32>,
+        stage: Shared<Untyped>,
+        full: Mbarrier,
+    ) {
+        for line in (0..self.spec.shape.tile[side]).step_by(GROUP as usize) {
+            let [column, row] = self.spec.readings[side].oriented(step * STEP, tile.corner[side] + line);
+            full.box_copy(
+                stage.plus(self.spec.plane_offset(side, 0) / 2 + line * STEP),
+                map,
+                [column, row, tile.batch.min(map.matrices - 1)],
+            );
+        }
+    }
+
+    fn load_packed(
         &self,
         side: usize,
         first_blocks: &[Val<u32>],
@@ -243,11 +269,11 @@ impl<'a> Pipeline<'a> {
             let slot = stages.next_full();
             let stage = self.stages.at(slot * (spec.stage_bytes() / 2));
             let bases = [stage.at(warpgroup * (BLOCK_BYTES / 2)), stage];
-            let operand = |side: usize, plane, core, k_stride| MmaOperand {
-                base: bases[side],
-                offset: spec.plane_offset(side, plane) + core * CORE_BYTES,
-                row_stride: STEP / CORE * CORE_BYTES,
-                k_stride,
+            let operand = |side: usize, plane, core, k_stride| {
+                let cores = MmaLayout::Cores { row_stride: STEP / CORE * CORE_BYTES, k_stride };
+                let (layout, plane) = (spec.readings[side].layout(), spec.plane_offset(side, plane));
+                let offset = layout.map_or(core * CORE_BYTES, |layout| layout.offset(0, core * CORE));
+                MmaOperand { base: bases[side], offset: plane + offset, layout: layout.unwrap_or(cores) }
             };
             let continues = step.gt(first);
 

@@ -10,6 +10,7 @@ use super::epilogue::{Bias, EpilogueSpec};
 use super::fma::Fma;
 use super::fma_tile::FmaShape;
 use super::layout::Encoding;
+use super::mapped::Reading;
 use super::merge::Merge;
 use super::pack::Pack;
 use super::plan::{DIRECT_TILES, DOUBLES_SHAPES, FMA_SHAPES, TENSOR_SHAPES};
@@ -84,6 +85,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
             let kernel = TensorKernel {
                 encoding,
                 shape,
+                readings: if shape.maps(encoding) { [Reading::AlongK, Reading::AcrossK] } else { [Reading::Packed; 2] },
                 guarded: encoding.guarded().is_some(),
                 epilogue: turn(i, encoding.source()).1,
             };

@@ -14,6 +14,7 @@ mod guard;
 mod hopper;
 mod layout;
 mod listing;
+mod mapped;
 mod merge;
 mod pack;
 mod params;
@@ -39,6 +40,7 @@ use fma::Fma;
 use hashbrown::HashMap;
 use layout::{GROUP, PackedLines};
 pub(crate) use listing::kernels;
+use mapped::Reading;
 use merge::{Layers, Merge};
 use plan::{Plan, Request};
 pub(super) use prepacked::Prepacked;
@@ -49,7 +51,7 @@ use super::product::{Extent, Product};
 use crate::array::RawArray;
 use crate::device::{Buffer, Queue};
 use crate::policy::Policy;
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// A panel has at most this many outputs, so that kernels can count them in 32 bits.
 const MOST_OUTPUTS: usize = 1 << 30;
@@ -132,7 +134,7 @@ impl<'a> GpuCall<'a> {
     /// The product's matrices are valid on the queue, and C overlaps neither itself nor an input.
     pub(super) unsafe fn run(&self, product: &Product, mut explanation: Option<&mut Explanation>) -> Result<()> {
         let product = &self.oriented(product);
-        let steps = self.steps(product.k)?;
+        let steps = self.steps(product)?;
         let (size, scratch, bytes) = self.panels(product, &steps)?;
         for batch in (0..product.batch).step_by(size[0]) {
             for row in (0..product.m).step_by(size[1]) {
@@ -141,7 +143,8 @@ impl<'a> GpuCall<'a> {
                     let packed_b = self.packed_b.map(|packed| packed.starting_at(column));
                     // SAFETY: the caller's promise; no panel needs more scratch than the first.
                     unsafe { self.launch(&steps, &panel, packed_b, scratch.address()) }?;
-                    if let (Some(explanation), Steps::Tensor(_)) = (&mut explanation, &steps) {
+                    if let (Some(explanation), Steps::Tensor(_), DType::F32) = (&mut explanation, &steps, product.dtype)
+                    {
                         explanation.redone += self.read_count(scratch.address())?;
                     }
                 }
@@ -164,11 +167,20 @@ impl<'a> GpuCall<'a> {
         if transposes { product.transposed() } else { *product }
     }
 
-    fn steps(&self, k: usize) -> Result<Steps> {
-        let layers = self.plan.layers(k);
+    fn steps(&self, product: &Product) -> Result<Steps> {
+        let layers = self.plan.layers(product.k);
         let (feed, segment_steps) = match self.plan {
             Plan::Chains { .. } | Plan::Dots | Plan::Doubles(_) | Plan::Fma { .. } => return Ok(Steps::Fma(layers)),
-            Plan::Tensor { encoding, shape, segment_steps, .. } => (Feed::Packed(encoding, shape), segment_steps),
+            Plan::Tensor { encoding, shape, segment_steps, .. } => {
+                let reading = |lines, count, is_packed: bool| {
+                    if is_packed || !shape.maps(encoding) { Reading::Packed } else { Reading::of(&lines, count) }
+                };
+                let readings = [
+                    reading(product.a, product.m, false),
+                    reading(product.b.transposed(), product.n, self.packed_b.is_some()),
+                ];
+                (Feed::Packed(encoding, shape, readings), segment_steps)
+            }
             Plan::Direct { shape, segment_steps } => (Feed::Direct(shape), segment_steps),
         };
         let redo = self.ranking.redo.ok_or_else(|| Error::Unavailable("no kernel can redo doubted outputs".into()))?;

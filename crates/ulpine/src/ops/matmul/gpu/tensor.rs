@@ -6,6 +6,7 @@ use super::direct::{Direct, DirectShape};
 use super::fma_tile::FmaShape;
 use super::guard::{DoubtBuffers, GuardBuffers};
 use super::layout::{Encoding, PackedLines, STEP};
+use super::mapped::Reading;
 use super::merge::{Layers, Merge};
 use super::pack::{Job, Pack};
 use super::params::Operands;
@@ -29,7 +30,7 @@ pub(super) struct TensorRun {
 /// How operands reach the tensor cores.
 #[derive(Clone, Copy)]
 pub(super) enum Feed {
-    Packed(Encoding, TensorShape),
+    Packed(Encoding, TensorShape, [Reading; 2]),
     Direct(DirectShape),
 }
 
@@ -83,14 +84,15 @@ impl TensorRun {
             address
         };
         let count = take(size_of::<u64>());
-        let mut operand = |encoding, lines, batch_stride| {
-            let layout = PackedLines::new(0, encoding, if batch_stride == 0 { 1 } else { batch }, lines, k);
+        let mut operand = |encoding, reading, lines, batch_stride| {
+            let matrices = if batch_stride == 0 { 1 } else { batch };
+            let layout = PackedLines::new(0, encoding, if reading == Reading::Packed { matrices } else { 0 }, lines, k);
             PackedLines { address: take(layout.bytes()), ..layout }
         };
         let (operands, guarded) = match self.feed {
-            Feed::Packed(encoding, _) => {
-                let a = operand(encoding, m, product.a.batch_stride);
-                let b = packed_b.unwrap_or_else(|| operand(encoding, n, product.b.batch_stride));
+            Feed::Packed(encoding, _, readings) => {
+                let a = operand(encoding, readings[0], m, product.a.batch_stride);
+                let b = packed_b.unwrap_or_else(|| operand(encoding, readings[1], n, product.b.batch_stride));
                 (Some([a, b]), usize::from(encoding.guarded().is_some()))
             }
             Feed::Direct(_) => (None, 1),
@@ -101,7 +103,7 @@ impl TensorRun {
         let mask = take(guarded * DoubtBuffers::mask_bytes([batch, m, n]));
         let sums = take(match (self.layers, self.feed) {
             (Some(count), _) => Layers::bytes(count, product.dtype, batch * m * n),
-            (None, Feed::Packed(_, shape)) if k > self.segment_steps * STEP as usize => {
+            (None, Feed::Packed(_, shape, _)) if k > self.segment_steps * STEP as usize => {
                 shape.blocks(shape.tiles(batch, m, n), queue.info().multiprocessors) * shape.total_bytes()
             }
             _ => 0,
@@ -134,7 +136,7 @@ impl TensorRun {
         let Scratch { operands, doubts, sums, .. } = self.lay_out(queue, product, packed_b, scratch);
         let unscaled = GuardBuffers { operands: None, k: product.k, doubts };
         let guard = match feed {
-            Feed::Packed(encoding, _) => {
+            Feed::Packed(encoding, ..) => {
                 operands.zip(encoding.guarded()).map(|read| GuardBuffers { operands: Some(read), ..unscaled })
             }
             Feed::Direct(_) => Some(unscaled),
@@ -146,14 +148,18 @@ impl TensorRun {
         let layers = self.layers.map(|count| Layers { address: sums, count, refined: false });
         // SAFETY: the caller's promise, and `lay_out` gave each part its size.
         unsafe {
-            if let (Feed::Packed(encoding, shape), Some(operands)) = (feed, operands) {
+            if let (Feed::Packed(encoding, shape, readings), Some(operands)) = (feed, operands) {
                 let jobs = [
                     Job { from: product.a, lines: product.m, to: operands[0] },
                     Job { from: product.b.transposed(), lines: product.n, to: operands[1] },
                 ];
-                Pack::launch(queue, &jobs[..if packed_b.is_some() { 1 } else { 2 }], product.k, doubts.count)?;
+                let first = usize::from(readings[0] != Reading::Packed);
+                let end = 1 + usize::from(readings[1] == Reading::Packed && packed_b.is_none());
+                if first < end {
+                    Pack::launch(queue, &jobs[first..end], product.k, doubts.count)?;
+                }
                 let segments = layers.as_ref().map_or(Segments::InTurn(sums), Segments::Apart);
-                TensorCall { encoding, shape, operands, segment_steps, segments, guard: guard.as_ref() }
+                TensorCall { encoding, shape, readings, operands, segment_steps, segments, guard: guard.as_ref() }
                     .launch(queue, product)?;
             } else if let Feed::Direct(shape) = feed {
                 Direct::launch(queue, shape, product, segment_steps, layers.as_ref(), &unscaled)?;

@@ -8,6 +8,7 @@ use super::super::product::Product;
 use super::epilogue::{Epilogue, EpilogueSpec};
 use super::guard::{Guard, GuardBuffers};
 use super::layout::{Encoding, GROUP, PackedLines, PackedParam};
+use super::mapped::Reading;
 use super::merge::Layers;
 use super::params::TilePlace;
 use super::portable::{self, Warps};
@@ -34,6 +35,11 @@ impl TensorShape {
         layers * m.div_ceil(self.tile[0] as usize) * n.div_ceil(self.tile[1] as usize)
     }
 
+    /// Whether it reads operands where they lie, if they are aligned.
+    pub(super) fn maps(&self, encoding: Encoding) -> bool {
+        self.engine == Engine::Hopper && matches!(encoding, Encoding::Native(_))
+    }
+
     /// The blocks to launch for that many tiles.
     pub(super) fn blocks(&self, tiles: usize, multiprocessors: u32) -> usize {
         let resident = if let Engine::Portable(warps) = self.engine { warps.resident } else { 1 };
@@ -58,6 +64,7 @@ pub(super) enum Segments<'a> {
 pub(super) struct TensorKernel {
     pub encoding: Encoding,
     pub shape: TensorShape,
+    pub readings: [Reading; 2],
     pub guarded: bool,
     pub epilogue: EpilogueSpec,
 }
@@ -75,6 +82,8 @@ impl KernelSpec for TensorKernel {
 pub(super) struct TensorCall<'a> {
     pub encoding: Encoding,
     pub shape: TensorShape,
+    pub readings: [Reading; 2],
+    /// Those that are not packed take no memory.
     pub operands: [PackedLines; 2],
     pub segment_steps: usize,
     pub segments: Segments<'a>,
@@ -85,7 +94,7 @@ impl TensorCall<'_> {
     /// # Safety
     /// The product's outputs and the call's buffers are valid on `queue`.
     pub(super) unsafe fn launch(&self, queue: &Queue, product: &Product) -> Result<()> {
-        let TensorCall { encoding, shape, operands, segment_steps, .. } = *self;
+        let TensorCall { encoding, shape, readings, operands, segment_steps, .. } = *self;
         let steps = operands[0].steps;
         let (written, guard, totals, steps_each) = match self.segments {
             Segments::InTurn(totals) => (*product, self.guard, totals, steps),
@@ -104,7 +113,11 @@ impl TensorCall<'_> {
         Epilogue::push(&written, &mut args);
         guard.iter().for_each(|guard| Guard::push(guard, &mut args));
 
-        let kernel = TensorKernel { encoding, shape, guarded: guard.is_some(), epilogue: EpilogueSpec::of(&written) };
+        readings[0].push(&product.a, [product.batch, product.m, product.k], &mut args);
+        readings[1].push(&product.b.transposed(), [product.batch, product.n, product.k], &mut args);
+
+        let kernel =
+            TensorKernel { encoding, shape, readings, guarded: guard.is_some(), epilogue: EpilogueSpec::of(&written) };
         let blocks = shape.blocks(shape.tiles(written.batch, product.m, product.n), queue.info().multiprocessors);
         // SAFETY: the caller's promise; the kernel clamps what it reads and checks what it writes.
         unsafe { queue.launch(&kernel, Grid::of(blocks), &args) }
