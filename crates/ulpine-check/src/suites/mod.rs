@@ -4,6 +4,7 @@ mod copy;
 mod fuse;
 mod index_add;
 mod matmul;
+mod memory;
 mod reduce;
 mod sparse;
 mod tiles;
@@ -20,6 +21,7 @@ const SUITES: &[(&str, Declare)] = &[
     ("ReduceTest", reduce::declare),
     ("Sparse", sparse::declare),
     ("IndexAdd", index_add::declare),
+    ("Memory", memory::declare),
     ("Tiles", tiles::declare),
 ];
 

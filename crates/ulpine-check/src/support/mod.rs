@@ -4,11 +4,13 @@ mod compare;
 mod number;
 mod placed;
 mod random;
+mod seeds;
 
 pub use compare::{Digest, close, refused, same_bits};
 pub use number::{Real, Sample, power_of_two};
 pub use placed::{Placed, Placement};
 pub use random::Random;
+pub use seeds::for_each_seed;
 use ulpine::{Array, Device, Element, Result};
 
 /// A row-major array of `shape` on `device` that holds `values`.

@@ -27,6 +27,11 @@ impl Random {
         ((u128::from(self.bits()) * bound as u128) >> 64) as usize
     }
 
+    /// One of `choices`.
+    pub fn one_of<T: Clone>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+
     /// A number in `range`.
     pub fn integer(&mut self, range: RangeInclusive<i32>) -> i32 {
         range.start().wrapping_add(self.below(range.start().abs_diff(*range.end()) as usize + 1) as i32)

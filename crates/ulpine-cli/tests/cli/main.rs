@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod emit;
 mod eval;
+mod fuzz;
 mod info;
 mod kernel_cache;
 mod matmul;

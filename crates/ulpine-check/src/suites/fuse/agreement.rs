@@ -3,7 +3,7 @@
 use ulpine::expr::{Function, Reduction};
 use ulpine::{Arg, Array, Axes, DType, Determinism, Device, Expr, Fused, Layout, policy::Settings};
 
-use crate::support::{Random, same_bits};
+use crate::support::{Random, for_each_seed, same_bits};
 use crate::{Checked, Context, Need, Stop, Suite};
 
 const INPUTS: usize = 3;
@@ -64,27 +64,27 @@ const EXACT: &[Function] = {
 const PORTABLE: &[Function] = &[Function::Exp, Function::Log, Function::Tanh, Function::Sigmoid, Function::Erf];
 
 pub(super) fn declare(suite: &mut Suite) {
-    suite.cases("AgreesWithCpu", (0..6).map(|seed| (seed, seed)), agrees).requires(Need::Gpu);
-}
-
-fn pick<T: Clone>(random: &mut Random, choices: &[T]) -> T {
-    choices[random.below(choices.len())].clone()
+    suite
+        .cases("AgreesWithCpu", (0..6).map(|seed| (seed, seed)), |context, &seed| {
+            for_each_seed(seed..seed + 1, |random| agrees(context, random))
+        })
+        .requires(Need::Gpu);
 }
 
 fn expression(random: &mut Random, depth: usize) -> Expr {
     let operand = |random: &mut Random| expression(random, depth - 1);
     match if depth == 0 { random.below(3) } else { 2 + random.below(12) } {
         0 | 2 => Expr::input(random.below(INPUTS)),
-        1 => pick(random, &[Expr::from(2), Expr::from(0.3), Expr::input(0), Expr::input(1)]),
-        3 => operand(random).cast(pick(random, &DType::ALL)),
-        4 => Expr::apply(pick(random, PORTABLE), [operand(random).cast(DType::F32)]),
+        1 => random.one_of(&[Expr::from(2), Expr::from(0.3), Expr::input(0), Expr::input(1)]),
+        3 => operand(random).cast(random.one_of(&DType::ALL)),
+        4 => Expr::apply(random.one_of(PORTABLE), [operand(random).cast(DType::F32)]),
         5..=7 => {
-            let axes = pick(random, &[Axes::ALL, 0.into(), (-1).into(), (-1).into(), [0, -1].into()]);
+            let axes = random.one_of(&[Axes::ALL, 0.into(), (-1).into(), (-1).into(), [0, -1].into()]);
             let axes = if random.below(3) == 0 { axes } else { axes.kept() };
-            operand(random).reduce(pick(random, Reduction::ALL), axes)
+            operand(random).reduce(random.one_of(Reduction::ALL), axes)
         }
         _ => {
-            let function = pick(random, EXACT);
+            let function = random.one_of(EXACT);
             Expr::apply(function, (0..function.arity()).map(|_| operand(random)).collect::<Vec<_>>())
         }
     }
@@ -97,9 +97,9 @@ fn input(random: &mut Random, shape: &[usize], device: &Device) -> ulpine::Resul
     let order = if random.below(3) == 0 { random.permutation(shape.len()) } else { (0..shape.len()).rev().collect() };
     for axis in order {
         strides[axis] = len as i64;
-        len *= shape[axis] + pick(random, &[0, 0, 0, 0, 1, 4]);
+        len *= shape[axis] + random.one_of(&[0, 0, 0, 0, 1, 4]);
     }
-    let (offset, dtype) = (pick(random, &[0, 0, 0, 1]), pick(random, &[&DType::ALL[..], &[DType::F32; 5]].concat()));
+    let (offset, dtype) = (random.one_of(&[0, 0, 0, 1]), random.one_of(&[&DType::ALL[..], &[DType::F32; 5]].concat()));
     let normals = Device::cpu().upload(&random.normals::<f32>(len + offset))?;
     let memory = Fused::new(|[x]| (x * 9.0).cast(dtype))?.run(&[(&normals).into()])?.remove(0);
     let (layout, copy) = (Layout::new(&shape, &strides)?, memory.to_device(device)?);
@@ -118,15 +118,15 @@ fn same_arrays(found: &Array, expected: &Array) -> Checked {
     same_bits(&found?, &expected?)
 }
 
-fn agrees(context: &Context, &seed: &u64) -> Checked {
+fn agrees(context: &Context, random: &mut Random) -> Checked {
     let shapes: [&[usize]; 7] = [&[1500], &[24, 64], &[7, 300], &[530, 8], &[3, 20, 12], &[5, 1, 9], &[2, 2100]];
     let invariant = Settings { determinism: Some(Determinism::Invariant), ..Settings::default() };
     // A real GPU spends its time compiling.
-    let (mut random, mut left) = (Random::new(seed), if context.is_simulated() { 40 } else { 5 });
+    let mut left = if context.is_simulated() { 40 } else { 5 };
     while left > 0 {
-        let shape = pick(&mut random, &shapes);
-        let outputs: Vec<_> = (0..1 + random.below(2)).map(|_| expression(&mut random, 3)).collect();
-        let arrays = (0..INPUTS).map(|_| input(&mut random, shape, &context.device)).collect::<Result<Vec<_>, _>>()?;
+        let shape = random.one_of(&shapes);
+        let outputs: Vec<_> = (0..1 + random.below(2)).map(|_| expression(random, 3)).collect();
+        let arrays = (0..INPUTS).map(|_| input(random, shape, &context.device)).collect::<Result<Vec<_>, _>>()?;
         let fused = Fused::of(&["a", "b", "c"], &outputs)?;
         let run = |side: usize| {
             let args: Vec<Arg> = arrays.iter().map(|pair| (&pair[side]).into()).collect();

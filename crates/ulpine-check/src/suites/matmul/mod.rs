@@ -11,6 +11,7 @@ mod problem;
 mod promise;
 mod properties;
 mod runs;
+mod search;
 mod shapes;
 
 use crate::Suite;

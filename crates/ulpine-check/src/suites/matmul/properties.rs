@@ -1,32 +1,26 @@
-//! The promises again, on calls and values that are drawn from seeds.
+//! The promises again, on calls that are drawn from seeds.
 
 use std::num::NonZero;
 
-use ndarray::{Array2, ArrayD, Axis, IxDyn};
+use ndarray::{ArrayD, Axis, IxDyn};
 use ulpine::{Determinism, Device, Matmul};
 
 use super::inputs;
-use super::problem::{Problem, Size};
 use super::runs::Run;
-use crate::support::{Placed, Placement, Random, power_of_two, same_bits};
+use super::search::random_lines;
+use crate::support::{Placed, Placement, Random, for_each_seed, same_bits};
 use crate::{Checked, Context, Suite};
 
 pub(super) fn declare(suite: &mut Suite) {
-    suite.case("RandomCalls", |context| for_each_seed(context, 6, random_call)).at_each_precision();
-    suite.case("RandomLines", |context| for_each_seed(context, 4, random_lines)).at_each_precision();
+    suite.case("RandomCalls", |context| check_seeds(context, 6, random_call)).at_each_precision();
+    suite.case("RandomLines", |context| check_seeds(context, 4, random_lines)).at_each_precision();
 }
 
 /// The CPU needs neither a compiler nor a simulator, and so has time for more.
-fn for_each_seed(context: &Context, count: u64, property: fn(&Context, &mut Random) -> Checked) -> Checked {
+fn check_seeds(context: &Context, count: u64, property: fn(&Context, &mut Random) -> Checked) -> Checked {
     let count = if context.device.queue().is_none() { 8 * count } else { count };
     let first = context.precision as u64 * count;
-    (first..first + count).try_for_each(|seed| {
-        property(context, &mut Random::new(seed)).map_err(|stop| stop.at(format_args!("seed {seed}")))
-    })
-}
-
-fn one_of<T: Copy>(random: &mut Random, choices: &[T]) -> T {
-    choices[random.below(choices.len())]
+    for_each_seed(first..first + count, |random| property(context, random))
 }
 
 /// Rows and columns in the pool that a call's operands are drawn from.
@@ -43,8 +37,8 @@ impl Operand {
     /// It has each axis of `batch`, or leaves it to be broadcast. Its lines are rows.
     fn draw(random: &mut Random, batch: &[usize], pool: ndarray::ArrayView2<f32>) -> Operand {
         let mut shape: Vec<_> = batch[random.below(2).min(batch.len())..].to_vec();
-        shape.iter_mut().for_each(|size| *size = one_of(random, &[*size, *size, 1]));
-        let most = one_of(random, &[1, 20, 150]);
+        shape.iter_mut().for_each(|size| *size = random.one_of(&[*size, *size, 1]));
+        let most = random.one_of(&[1, 20, 150]);
         shape.push(1 + random.below(most));
         let choices = ArrayD::from_shape_simple_fn(IxDyn(&shape), || random.below(POOL));
         shape.push(pool.ncols());
@@ -62,7 +56,7 @@ impl Operand {
 
 /// Each level keeps its bits through all that it is promised to ignore, whatever the batch and the shape.
 fn random_call(context: &Context, random: &mut Random) -> Checked {
-    let k = one_of(random, &[3, 128, 128, 250]) + random.below(64);
+    let k = random.one_of(&[3, 128, 128, 250]) + random.below(64);
     let pool = inputs::problem(inputs::partly_doubted, [POOL, POOL, k]);
     let batch: Vec<_> = (0..random.below(3)).map(|_| 2 + random.below(2)).collect();
     let [a, mut b] = [pool.a.view(), pool.b.t()].map(|lines| Operand::draw(random, &batch, lines));
@@ -91,10 +85,10 @@ fn random_call(context: &Context, random: &mut Random) -> Checked {
             pool.part(rows, columns).judge(values, &first.how)?;
         }
 
-        let placements = [(); 3].map(|()| one_of(random, &Placement::ALL));
+        let placements = [(); 3].map(|()| random.one_of(&Placement::ALL));
         let placements = if level == Determinism::Process { [Placement::RowMajor; 3] } else { placements };
         let packs = level == Determinism::Invariant && random.below(3) > 0;
-        let call = call.scratch_budget(one_of(random, &[0, 200_000, Matmul::SCRATCH_BUDGET]));
+        let call = call.scratch_budget(random.one_of(&[0, 200_000, Matmul::SCRATCH_BUDGET]));
         let threads = NonZero::<usize>::MIN.saturating_add(random.below(4));
         let second = ulpine::with_threads(threads, || run(&elsewhere, &call, placements, packs))?;
         second.same_as(&first).map_err(|stop| stop.at(format_args!("{shape:?} as {placements:?} at {level}")))?;
@@ -108,38 +102,4 @@ fn random_call(context: &Context, random: &mut Random) -> Checked {
         }
     }
     Ok(())
-}
-
-/// A row or column whose scale, spread, sparsity and roundings each lie near an edge of the guard or of the split.
-fn hostile_line(random: &mut Random, k: usize) -> Vec<f32> {
-    let (tie, last) = (power_of_two(-11), power_of_two(-23));
-    let fixed = one_of(random, &[None, None, Some(1.0 + tie + last), Some(1.0 + tie - last), Some(2.0 - last)]);
-    let tops = [0, 0, 0, random.integer(-149..=127), random.integer(54..=64), random.integer(-66..=-56), -112, 127];
-    let (top, peak) = (one_of(random, &tops), random.below(4));
-    // How far the rest lie below the peak: not at all, lost to truncation, either side of faint, or beyond FP16.
-    let (least, most) = one_of(random, &[(0, 0), (10, 15), (22, 26), (26, 30), (24, 42), (0, 60)]);
-    let (one_in, is_signed) = (one_of(random, &[1, 1, 2, k / 2]), random.below(3) == 0);
-    let value = |p| {
-        let size = fixed.unwrap_or(1.0 + random.uniform());
-        let sign = if is_signed && random.below(2) == 0 { -1.0 } else { 1.0 };
-        match p {
-            _ if p == peak => sign * size * power_of_two(top),
-            // Where other lines have their peaks, so that the small values make up most of S.
-            0..4 => 0.0,
-            _ => f64::from(random.below(one_in) == 0) * sign * size * power_of_two(top - random.integer(least..=most)),
-        }
-    };
-    (0..k).map(value).map(|value| value as f32).collect()
-}
-
-fn random_lines(context: &Context, random: &mut Random) -> Checked {
-    let [m, n, k]: Size = [64, 64, one_of(random, &[128, 129, 192, 330])];
-    let [a, b] = [m, n].map(|count| {
-        let lines = Vec::from_iter((0..count).map(|_| hostile_line(random, k)));
-        Array2::from_shape_fn((count, k), |(line, p)| lines[line][p])
-    });
-    let problem = Problem::new(a, b.reversed_axes());
-    [Determinism::Runs, Determinism::Invariant]
-        .into_iter()
-        .try_for_each(|level| problem.solve(&context.device, level).map(drop))
 }

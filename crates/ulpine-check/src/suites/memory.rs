@@ -1,0 +1,143 @@
+//! Running out of GPU memory at each allocation of each operation, and carrying on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use ulpine::device::{Allocation, Allocator};
+use ulpine::{Array, DType, Device, Error, Fused, IndexAdd, Matmul, Result, Sddmm, Sparse, SparseMatmul};
+
+use crate::support::{Random, same_bits, upload};
+use crate::{Checked, Context, Need, Suite, check};
+
+/// A call on operands of its own, which updates an output.
+type Call = Box<dyn Fn(&mut Array<f32>) -> Result<()>>;
+/// Makes a call, and gives the shape of its output.
+type Prepare = fn(&Device) -> Result<(Vec<usize>, Call)>;
+
+pub(super) fn declare(suite: &mut Suite) {
+    let operations: [(_, Prepare); _] = [
+        ("matmul", |device| product(device, [150, 140, 130])),
+        ("matmul-long", |device| product(device, [3, 5, 17_000])),
+        ("pack", packing),
+        ("copy", transfer),
+        ("sum", |device| fused(device, "sum(x, 0)", [3000, 40], &[40])),
+        ("softmax", |device| fused(device, "softmax(x, 0)", [3000, 8], &[3000, 8])),
+        ("cumsum", |device| fused(device, "cumsum(x, 1)", [1, 70_000], &[1, 70_000])),
+        ("stages", |device| fused(device, "x @ x - sum(x, 0) * max(x)", [70, 70], &[70, 70])),
+        ("spmv", |device| sparse_product(device, &[])),
+        ("spmm", |device| sparse_product(device, &[8])),
+        ("sddmm", sampled_product),
+        ("index_add", |device| scatter(device, &[8])),
+        ("index_add-values", |device| scatter(device, &[])),
+    ];
+    suite.cases("RunsOut", operations, runs_out).requires(Need::Gpu);
+}
+
+/// Ulpine's own pool, behind a count of the allocations that may still succeed.
+struct Rationed {
+    device: Device,
+    left: AtomicUsize,
+    /// Each live allocation holds a clone.
+    token: Arc<()>,
+}
+
+// SAFETY: the memory is an array of `device`, whose stream the case uses, and so is freed in that stream's order.
+unsafe impl Allocator for Rationed {
+    fn allocate(&self, bytes: usize, _stream: usize) -> Result<Allocation> {
+        let refused = |_| Error::OutOfMemory(format!("the ration has no room for {bytes} more bytes"));
+        self.left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).map_err(refused)?;
+        // SAFETY: an allocator promises no contents.
+        let array = unsafe { self.device.uninit(DType::U8, &[bytes]) }?;
+        Ok(Allocation { address: array.address(), owner: Box::new((array, self.token.clone())) })
+    }
+}
+
+/// A call that is refused memory leaves its output alone, leaks nothing, and gives the usual bits when made again.
+fn runs_out(context: &Context, prepare: &Prepare) -> Checked {
+    let (shape, call) = prepare(&context.device)?;
+    let mut out = normals(&context.device, &shape)?;
+    let before = out.to_vec()?;
+    call(&mut out)?;
+    let expected = out.to_vec()?;
+
+    for ration in 0.. {
+        let allocator = Rationed { device: context.device.clone(), left: usize::MAX.into(), token: Arc::new(()) };
+        let allocator = Arc::new(allocator);
+        let device = context.device.with_allocator(allocator.clone());
+        let ((_, call), mut out) = (prepare(&device)?, normals(&device, &shape)?);
+        allocator.left.store(ration, Relaxed);
+        let outcome = call(&mut out);
+        allocator.left.store(usize::MAX, Relaxed);
+
+        let place = |stop: crate::Stop| stop.at(format_args!("with {ration} allocations"));
+        let was_refused = matches!(outcome, Err(Error::OutOfMemory(_)));
+        if was_refused {
+            same_bits(&out.to_vec()?, &before).map_err(|stop| place(stop.at("the refused call's output")))?;
+            call(&mut out)?;
+        } else {
+            outcome?;
+        }
+        same_bits(&out.to_vec()?, &expected).map_err(place)?;
+        drop((call, out));
+        let leaked = Arc::strong_count(&allocator.token) - 1;
+        check!(leaked == 0, "with {ration} allocations, {leaked} were never freed");
+        if !was_refused {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn normals(device: &Device, shape: &[usize]) -> Result<Array<f32>> {
+    upload(device, &Random::new(shape[0] as u64).normals(shape.iter().product()), shape)
+}
+
+const ROWS: usize = 40;
+const ENTRIES: usize = 400;
+
+fn indices(device: &Device, seed: u64) -> Result<Array<u32>> {
+    let mut random = Random::new(seed);
+    device.upload(&Vec::from_iter((0..ENTRIES).map(|_| (random.uniform().powi(4) * ROWS as f64) as u32))[..])
+}
+
+fn product(device: &Device, [m, n, k]: [usize; 3]) -> Result<(Vec<usize>, Call)> {
+    let (a, b) = (normals(device, &[m, k])?, normals(device, &[k, n])?);
+    let call = Matmul::new().beta(1.0).determinism(ulpine::Determinism::Invariant);
+    Ok((vec![m, n], Box::new(move |out| call.run_into(out, &a, &b))))
+}
+
+fn packing(device: &Device) -> Result<(Vec<usize>, Call)> {
+    let (a, b) = (normals(device, &[20, 130])?, normals(device, &[130, 70])?);
+    Ok((vec![20, 70], Box::new(move |out| Matmul::new().beta(1.0).run_into(out, &a, &ulpine::pack(&b)?))))
+}
+
+fn transfer(_: &Device) -> Result<(Vec<usize>, Call)> {
+    let host = normals(&Device::cpu(), &[30, 50])?;
+    Ok((vec![30, 50], Box::new(move |out| ulpine::copy_into(&mut out.view_mut().permuted(&[1, 0])?, &host.t()))))
+}
+
+fn fused(device: &Device, text: &str, shape: [usize; 2], result: &[usize]) -> Result<(Vec<usize>, Call)> {
+    let (fused, x) = (Fused::parse(text, &["x"])?, normals(device, &shape)?);
+    Ok((result.into(), Box::new(move |out| fused.run_into(&mut [out.view_mut().untyped()], &[(&x).into()]))))
+}
+
+/// A matrix that has not been planned, so that its first product sorts it.
+fn matrix(device: &Device) -> Result<Sparse<f32>> {
+    Sparse::from_coo([ROWS; 2], &indices(device, 1)?, &indices(device, 2)?, &normals(device, &[ENTRIES])?)
+}
+
+fn sparse_product(device: &Device, width: &[usize]) -> Result<(Vec<usize>, Call)> {
+    let shape = [&[ROWS], width].concat();
+    let (matrix, x) = (matrix(device)?, normals(device, &shape)?);
+    Ok((shape, Box::new(move |out| SparseMatmul::new().beta(1.0).run_into(out, &matrix, &x))))
+}
+
+fn sampled_product(device: &Device) -> Result<(Vec<usize>, Call)> {
+    let (matrix, u, v) = (matrix(device)?, normals(device, &[ROWS, 8])?, normals(device, &[8, ROWS])?);
+    Ok((vec![ENTRIES], Box::new(move |out| Sddmm::new().beta(1.0).run_into(out, &matrix, &u, &v))))
+}
+
+fn scatter(device: &Device, width: &[usize]) -> Result<(Vec<usize>, Call)> {
+    let (index, source) = (indices(device, 1)?, normals(device, &[&[ENTRIES], width].concat())?);
+    Ok(([&[ROWS], width].concat(), Box::new(move |out| IndexAdd::new().run(out, &index, &source))))
+}
