@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ulpine::Error;
+use ulpine::{Array, DType, Device, Error, Fused};
 
 use super::{Real, Sample};
 use crate::{Checked, Stop, check};
@@ -27,6 +27,19 @@ fn compare<T: Sample>(
 pub fn same_bits<T: Sample>(found: &[T], expected: &[T]) -> Checked {
     let is_wrong = |i: usize| found[i].canonical_bits() != expected[i].canonical_bits();
     compare(found, expected.len(), is_wrong, |i| format!("{:?} ({:#x})", expected[i], expected[i].bits()))
+}
+
+/// [`same_bits`] of two arrays of any type, on any devices.
+pub fn same_arrays(found: &Array, expected: &Array) -> Checked {
+    let as_type = |array: &Array, dtype| {
+        Fused::new(|[x]| x.cast(dtype))?.run(&[(&array.to_device(&Device::cpu())?).into()]).map(|mut all| all.remove(0))
+    };
+    if found.dtype().is_float() {
+        let [found, expected] = [found, expected].map(|array| as_type(array, DType::F64)?.typed::<f64>()?.to_vec());
+        return same_bits(&found?, &expected?);
+    }
+    let [found, expected] = [found, expected].map(|array| as_type(array, DType::I64)?.typed::<i64>()?.to_vec());
+    same_bits(&found?, &expected?)
 }
 
 /// Checks that element `i` is within `tolerance(i)` of the exact one, or is the same infinity, or that both are NaN.

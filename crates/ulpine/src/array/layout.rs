@@ -17,6 +17,8 @@ pub struct Layout {
 }
 
 const MAX_ELEMENTS: u64 = 1 << 59;
+/// More elements than any memory holds.
+const MAX_UNUSED_STRIDE: u64 = 1 << 48;
 
 impl Layout {
     /// The most axes that an array may have, as in NumPy.
@@ -42,7 +44,11 @@ impl Layout {
             reach = reach.saturating_add(stride.unsigned_abs().saturating_mul(size.saturating_sub(1) as u64));
         }
         ensure!(count.max(reach) < MAX_ELEMENTS, Value, "shape {shape:?} reaches 2^59 elements; expected fewer");
-        Ok(Layout { shape: SmallVec::from_slice(shape), strides: SmallVec::from_slice(strides) })
+        // Nothing bounds the stride of an axis that is never stepped along, yet operations do arithmetic on it.
+        let tamed = |(size, stride): (&usize, &i64)| {
+            if *size <= 1 && stride.unsigned_abs() > MAX_UNUSED_STRIDE { 0 } else { *stride }
+        };
+        Ok(Layout { shape: SmallVec::from_slice(shape), strides: shape.iter().zip(strides).map(tamed).collect() })
     }
 
     /// The layout in which the last axis is contiguous.

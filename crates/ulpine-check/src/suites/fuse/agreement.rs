@@ -3,7 +3,7 @@
 use ulpine::expr::{Function, Reduction};
 use ulpine::{Arg, Array, Axes, DType, Determinism, Device, Expr, Fused, Layout, policy::Settings};
 
-use crate::support::{Random, for_each_seed, same_bits};
+use crate::support::{Random, for_each_seed, random_array, same_arrays};
 use crate::{Checked, Context, Need, Stop, Suite};
 
 const INPUTS: usize = 3;
@@ -100,22 +100,9 @@ fn input(random: &mut Random, shape: &[usize], device: &Device) -> ulpine::Resul
         len *= shape[axis] + random.one_of(&[0, 0, 0, 0, 1, 4]);
     }
     let (offset, dtype) = (random.one_of(&[0, 0, 0, 1]), random.one_of(&[&DType::ALL[..], &[DType::F32; 5]].concat()));
-    let normals = Device::cpu().upload(&random.normals::<f32>(len + offset))?;
-    let memory = Fused::new(|[x]| (x * 9.0).cast(dtype))?.run(&[(&normals).into()])?.remove(0);
+    let memory = random_array(random, dtype, &[len + offset])?;
     let (layout, copy) = (Layout::new(&shape, &strides)?, memory.to_device(device)?);
     Ok([memory.restrided(layout.clone(), offset)?, copy.restrided(layout, offset)?])
-}
-
-fn same_arrays(found: &Array, expected: &Array) -> Checked {
-    let as_type = |array: &Array, dtype| {
-        Fused::new(|[x]| x.cast(dtype))?.run(&[(&array.to_device(&Device::cpu())?).into()]).map(|mut all| all.remove(0))
-    };
-    if found.dtype().is_float() {
-        let [found, expected] = [found, expected].map(|array| as_type(array, DType::F64)?.typed::<f64>()?.to_vec());
-        return same_bits(&found?, &expected?);
-    }
-    let [found, expected] = [found, expected].map(|array| as_type(array, DType::I64)?.typed::<i64>()?.to_vec());
-    same_bits(&found?, &expected?)
 }
 
 fn agrees(context: &Context, random: &mut Random) -> Checked {
