@@ -4,6 +4,8 @@
 
 mod case;
 mod manifest;
+#[cfg(doctest)]
+mod manual;
 mod report;
 mod suites;
 mod supervisor;

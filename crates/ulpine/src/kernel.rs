@@ -21,7 +21,3 @@ pub fn simulate(device: &Device, kernel: &impl KernelSpec, grid: Grid, args: &Ar
     // SAFETY: the simulator checks every access, and its addresses reach none of the host's memory.
     unsafe { queue.launch(kernel, grid, args) }
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/kernels.md")]
-struct Guide;

@@ -27,8 +27,3 @@ pub use ops::sparse::{Csr, Sddmm, Sparse, SparseMatmul, sddmm};
 pub use policy::{Determinism, Precision};
 pub use threads::{thread_count, with_threads};
 pub use ulpine_kernel::{DType, Element, Target, Untyped, Vendor};
-
-/// Runs the manual's example as a test.
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/matmul.md")]
-struct MatmulManual;
