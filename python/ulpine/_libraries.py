@@ -1,8 +1,10 @@
 """What each array library needs beyond DLPack. PyTorch's tensors are handled in the native module."""
 
 import importlib
+import operator
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ class Library:
         except TypeError:
             return array.__dlpack__()
 
-    def current_stream(self, array: Any) -> Any:
+    def current_stream(self, gpu: int) -> Any:
         """An object that keeps the stream alive and has its handle as `ptr`, or None."""
         return None
 
@@ -47,16 +49,18 @@ class NumPy(Library):
 class CuPy(Library):
     name = "CuPy"
 
-    def export(self, array: Any) -> object:
-        # -1 asks for no ordering: the work goes on CuPy's own stream.
-        return array.__dlpack__(stream=-1)
-
-    def current_stream(self, array: Any) -> Any:
-        return sys.modules["cupy"].cuda.get_current_stream(array.device.id)
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+        # These two take no Python frame. The -1 asks for no ordering: the work goes on CuPy's own stream.
+        self.export = operator.methodcaller("__dlpack__", stream=-1)  # type: ignore[assignment]
+        self.current_stream = self._cupy.cuda.get_current_stream  # type: ignore[method-assign]
+        self._current_gpu = self._cupy.cuda.runtime.getDevice
 
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
+        if like.data.device_id == self._current_gpu():
+            return self._cupy.ndarray(shape, dtype)
         with like.device:
-            return sys.modules["cupy"].empty(shape, dtype)
+            return self._cupy.ndarray(shape, dtype)
 
 
 class Jax(Library):
@@ -78,12 +82,16 @@ class Jax(Library):
             return made if shape else made.copy()
 
 
-_ANY = Library()
-_KNOWN = [("numpy", "ndarray", NumPy()), ("cupy", "ndarray", CuPy()), ("jax", "Array", Jax())]
-_by_type: dict[type, Library] = {}
+Exporter = tuple[Library, Callable[[Any], object], bool]
+
+_KNOWN = [("numpy", "ndarray", NumPy), ("cupy", "ndarray", CuPy), ("jax", "Array", Jax)]
+
+# For each type of array seen so far: its library, with that one's `export` and `mutable`. The native module reads it.
+exporters: dict[type, Exporter] = {}
+_made: dict[type[Library], Library] = {}
 
 
-def _identify(array: object, name: str) -> Library:
+def _kind_of(array: object, name: str) -> type[Library]:
     def is_a(module: str, class_name: str) -> bool:
         return isinstance(array, getattr(sys.modules.get(module), class_name, ()))
 
@@ -94,18 +102,14 @@ def _identify(array: object, name: str) -> Library:
             return library
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"`{name}` is a {type(array).__name__}; expected a NumPy, PyTorch, JAX, CuPy or DLPack array")
-    return _ANY
+    return Library
 
 
-def export(array: Any, name: str) -> tuple[Library, object, bool]:
-    """The library of the argument `name`, its DLPack capsule, and whether that library's arrays may be written."""
-    library = _by_type.get(type(array))
-    if library is None:
-        library = _by_type[type(array)] = _identify(array, name)
-    try:
-        return library, library.export(array), library.mutable
-    except (BufferError, TypeError) as error:
-        raise TypeError(f"`{name}` cannot be read in place through DLPack: {error}") from error
+def identify(array: object, name: str) -> Exporter:
+    """Adds the type of the argument `name` to `exporters`."""
+    kind = _kind_of(array, name)
+    library = _made.setdefault(kind, kind())
+    return exporters.setdefault(type(array), (library, library.export, library.mutable))
 
 
 def add_wheel_folders() -> None:

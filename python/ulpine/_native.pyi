@@ -3,6 +3,7 @@ from os import PathLike
 from typing import Any, TypeVar, final, overload
 
 _Array = TypeVar("_Array")
+_Programs = TypeVar("_Programs", bound=Programs)
 _Node = TypeVar("_Node", bound=Node)
 _Out = TypeVar("_Out")
 
@@ -133,13 +134,18 @@ class Node:
 @final
 class Program:
     def __new__(cls, names: Sequence[str], outputs: Sequence[object], gives_tuple: bool) -> Program: ...
-    def run(
+
+class Programs:
+    def __new__(cls: type[_Programs], *_args: object, **_named: object) -> _Programs: ...
+    def __call__(
         self,
-        args: tuple[object, ...],
-        out: object = None,
+        /,
+        *args: Any,
+        out: Any = None,
         precision: str | None = None,
         determinism: str | None = None,
         device: str | None = None,
+        **named: Any,
     ) -> Any: ...
 
 def meaning_of(name: str) -> str | None: ...

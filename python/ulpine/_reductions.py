@@ -56,21 +56,21 @@ def log_softmax(x: Any, axis: Axis = -1, **options: Any) -> Any:
 
 
 @lru_cache(1024)
-def _layer_norm(axes: tuple[int, ...] | None) -> Fused:
+def _layer_norm(axes: tuple[int, ...] | None, has_weight: bool) -> Fused:
     def normalise(x: Any, eps: Any, weight: Any = None, bias: Any = None) -> Any:
         result = Traced("layer_norm", (x, eps), place(), axes)
         result = result if weight is None else result * weight
         return result if bias is None else result + bias
 
-    return Fused(normalise)
+    return Fused(normalise if has_weight else lambda x, eps, bias=None: normalise(x, eps, None, bias))
 
 
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, *, axis: Axis = -1, eps: Any = 1e-5, **options: Any
 ) -> Any:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along `axis`."""
-    given = {name: array for name, array in (("weight", weight), ("bias", bias)) if array is not None}
-    return _layer_norm(axes_of(axis))(x, eps, **given, **options)
+    given = [array for array in (weight, bias) if array is not None]
+    return _layer_norm(axes_of(axis), weight is not None)(x, eps, *given, **options)
 
 
 _dot = Fused(lambda a, b: Traced("dot", (a, b), place()))

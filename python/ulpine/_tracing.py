@@ -14,6 +14,7 @@ from ulpine import _native
 Axis = int | Sequence[int] | None
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_SEQUENCES = (tuple, list)
 
 
 def place() -> str:
@@ -28,7 +29,7 @@ def place() -> str:
 def axes_of(axis: Axis) -> tuple[int, ...] | None:
     if axis is None:
         return None
-    return tuple(map(operator.index, axis)) if isinstance(axis, tuple | list) else (operator.index(axis),)  # type: ignore[arg-type]
+    return tuple(map(operator.index, axis)) if isinstance(axis, _SEQUENCES) else (operator.index(axis),)  # type: ignore[arg-type]
 
 
 def type_name(dtype: Any) -> str:
@@ -131,7 +132,7 @@ def _names(function: Callable[..., Any], count: int) -> list[str]:
     return [named[index] if index < len(named) else f"args[{index}]" for index in range(count)]
 
 
-class Fused:
+class Fused(_native.Programs):
     """A function that runs in as few passes over memory as it can. See `fuse`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -139,31 +140,12 @@ class Fused:
             raise TypeError(f"`function` is a {type(function).__name__}; expected a function")
         functools.update_wrapper(self, function, updated=())
         self._function = function
-        self._programs: dict[object, _native.Program] = {}
 
-    def __call__(
-        self,
-        /,
-        *args: Any,
-        out: Any = None,
-        precision: str | None = None,
-        determinism: str | None = None,
-        device: str | None = None,
-        **named: Any,
-    ) -> Any:
-        key, values = ((len(args), *named), (*args, *named.values())) if named else (len(args), args)
-        program = self._programs.get(key)
-        if program is None:
-            program = self._programs[key] = self._trace(len(args), list(named))
-        result = program.run(values, out, precision, determinism, device)
-        if result is not NotImplemented:
-            return result
-        if out is not None:
-            raise TypeError("`out` is given inside a fused function; expected it at the outermost call")
-        return self._function(*args, **named)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._function,)
 
-    def _trace(self, count: int, keywords: list[str]) -> _native.Program:
-        names = _names(self._function, count) + keywords
+    def _trace(self, count: int, keywords: tuple[str, ...]) -> _native.Program:
+        names = [*_names(self._function, count), *keywords]
         inputs = [Traced("input", (index,)) for index in range(len(names))]
         result = self._function(*inputs[:count], **dict(zip(keywords, inputs[count:], strict=True)))
         if result is None:

@@ -19,7 +19,7 @@ pub use error::{Error, Result};
 pub use expr::{Axes, Expr};
 pub use half::{bf16, f16};
 pub use ops::copy::{copy, copy_into};
-pub use ops::fuse::{Arg, Bound, Fused, Outputs};
+pub use ops::fuse::{Arg, Bound, Fused, Outputs, Prepared};
 pub use ops::index_add::{IndexAdd, IndexPlan, index_add};
 pub use ops::matmul::{Explanation, Matmul, Packed, RightOperand, error_constant, matmul, pack};
 pub use ops::reduce::{argmax, argmin, cumsum, dot, log_softmax, max, mean, min, norm, softmax, sum};

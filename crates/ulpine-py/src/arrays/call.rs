@@ -53,7 +53,7 @@ impl<'py> Call<'py> {
     /// A call whose first array is `first`, the argument `name`. `device` is the caller's `device=`.
     pub(crate) fn new(name: &str, first: &Bound<'py, PyAny>, device: Option<&str>) -> Result<Self> {
         let held = Held::new(first, name)?;
-        let (own, place) = (held.library.device(first, held.memory.place)?, held.memory.place);
+        let (own, place) = (held.library.device(first.py(), held.memory.place)?, held.memory.place);
         let must_wait = own.is_none();
         let own = own.map_or_else(|| place.open(), Ok)?;
         let asked = device.map(Device::open).transpose()?.filter(|asked| *asked != own);
@@ -84,28 +84,64 @@ impl<'py> Call<'py> {
 
     /// Borrows an input, whose elements are there inside [`run`](Self::run). A tensor that needs a gradient is refused.
     pub(crate) fn read(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<View<'_>> {
-        let mut held = self.hold(name, array)?;
-        if is_negated(&held)? {
-            held = Held::new(&array.call_method0("resolve_neg")?, name)?;
-        }
-        let Memory { address, dtype, layout, .. } = self.keep(held, true, false)?;
-        // SAFETY: the call keeps the array, which its library has readied for this stream, and frees in its order.
-        named(name, unsafe { View::from_raw_untyped(&self.device, address, dtype, layout) })
+        // SAFETY: this call borrows it.
+        unsafe { self.view(name, self.borrow(name, array)?) }
     }
 
     /// Borrows an array to update in place.
     pub(crate) fn write(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<ViewMut<'_>> {
+        // SAFETY: this call borrows it to write.
+        unsafe { self.view_mut(name, self.borrow_to_write(name, array)?) }
+    }
+
+    /// A new row-major array of the first array's kind, and a view through which to fill all of it.
+    pub(crate) fn result(&self, shape: &[usize], dtype: DType) -> Result<(Bound<'py, PyAny>, ViewMut<'_>)> {
+        self.output(None, shape, dtype)
+    }
+
+    /// [`write`](Self::write) for the caller's `out=` if there is one, else [`result`](Self::result).
+    pub(crate) fn output(
+        &self,
+        out: Option<&Bound<'py, PyAny>>,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<(Bound<'py, PyAny>, ViewMut<'_>)> {
+        let (array, memory) = self.borrow_output(out, shape, dtype)?;
+        // SAFETY: this call borrows it to write.
+        Ok((array, unsafe { self.view_mut(if out.is_some() { "out" } else { "result" }, memory) }?))
+    }
+
+    /// [`read`](Self::read), short of making the view.
+    #[inline]
+    pub(crate) fn borrow(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<Memory> {
+        let mut held = self.hold(name, array)?;
+        if is_negated(&held)? {
+            held = Held::new(&array.call_method0("resolve_neg")?, name)?;
+        }
+        self.keep(held, true, false)
+    }
+
+    fn borrow_to_write(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<Memory> {
         let held = self.hold(name, array)?;
         require!(held.memory.writable, Value, "`{name}` is read-only; expected an array that can be written");
         require!(!is_negated(&held)?, Value, "`{name}` is a negated view; expected a tensor that can be written");
         if matches!(held.library, Library::Torch(_)) && !crate::torch::is_routed() {
             self.kept.borrow_mut().written.push(array.clone());
         }
-        self.view_mut(name, self.keep(held, true, true)?)
+        self.keep(held, true, true)
     }
 
-    /// A new row-major array of the first array's kind, and a view through which to fill all of it.
-    pub(crate) fn result(&self, shape: &[usize], dtype: DType) -> Result<(Bound<'py, PyAny>, ViewMut<'_>)> {
+    /// [`output`](Self::output), short of making the view.
+    #[inline]
+    pub(crate) fn borrow_output(
+        &self,
+        out: Option<&Bound<'py, PyAny>>,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<(Bound<'py, PyAny>, Memory)> {
+        if let Some(out) = out {
+            return Ok((out.clone(), self.borrow_to_write("out", out)?));
+        }
         let array = self.first_held.library.empty(&self.first, self.first_held.memory.place, shape, dtype)?;
         let held = Held::new(&array, "result")?;
         let Memory { place, dtype: made, .. } = held.memory;
@@ -117,20 +153,25 @@ impl<'py> Call<'py> {
             place.name(),
             self.first_held.memory.place.name()
         );
-        Ok((array, self.view_mut("result", self.keep(held, false, true)?)?))
+        Ok((array, self.keep(held, false, true)?))
     }
 
-    /// [`write`](Self::write) for the caller's `out=` if there is one, else [`result`](Self::result).
-    pub(crate) fn output(
+    /// # Safety
+    /// This call borrowed the memory.
+    pub(crate) unsafe fn view(&self, name: &str, Memory { address, dtype, layout, .. }: Memory) -> Result<View<'_>> {
+        // SAFETY: the call keeps the array, which its library has readied for this stream, and frees in its order.
+        named(name, unsafe { View::from_raw_untyped(&self.device, address, dtype, layout) })
+    }
+
+    /// # Safety
+    /// This call borrowed the memory as an output.
+    pub(crate) unsafe fn view_mut(
         &self,
-        out: Option<&Bound<'py, PyAny>>,
-        shape: &[usize],
-        dtype: DType,
-    ) -> Result<(Bound<'py, PyAny>, ViewMut<'_>)> {
-        match out {
-            Some(out) => Ok((out.clone(), self.write("out", out)?)),
-            None => self.result(shape, dtype),
-        }
+        name: &str,
+        Memory { address, dtype, layout, .. }: Memory,
+    ) -> Result<ViewMut<'_>> {
+        // SAFETY: as in `view`; the array is writable, and the operations refuse an output that overlaps an input.
+        named(name, unsafe { ViewMut::from_raw_untyped(&self.device, address, dtype, layout) })
     }
 
     /// Runs `work` under the caller's policy scope, with the interpreter released.
@@ -154,6 +195,7 @@ impl<'py> Call<'py> {
         Ok(outcome)
     }
 
+    #[inline]
     fn hold(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<Held<'py>> {
         require!(
             !needs_gradient(array)?,
@@ -182,6 +224,7 @@ impl<'py> Call<'py> {
     }
 
     /// Keeps the array for the rest of the call, and says where the work will find its elements.
+    #[inline]
     fn keep(&self, held: Held<'py>, copy_in: bool, copy_back: bool) -> Result<Memory> {
         let (host, mut kept) = (held.memory, self.kept.borrow_mut());
         kept.owners.push(held.owner);
@@ -193,11 +236,6 @@ impl<'py> Call<'py> {
         let memory = Memory { address: copy.address(), layout: copy.layout().clone(), ..host };
         kept.staged.push(Staged { copy, host, copy_in, copy_back });
         Ok(memory)
-    }
-
-    fn view_mut(&self, name: &str, Memory { address, dtype, layout, .. }: Memory) -> Result<ViewMut<'_>> {
-        // SAFETY: as in `read`; the array is writable, and the operations refuse an output that overlaps an input.
-        named(name, unsafe { ViewMut::from_raw_untyped(&self.device, address, dtype, layout) })
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 use ulpine::device::{Allocation, Allocator};
 use ulpine::{DType, Device};
 
@@ -30,7 +31,9 @@ pub(super) struct Held<'py> {
 
 impl<'py> Held<'py> {
     pub(super) fn new(array: &Bound<'py, PyAny>, name: &str) -> Result<Self> {
-        static EXPORT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static EXPORTERS: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+        static IDENTIFY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = array.py();
         if let Some(torch) = Torch::of(array)? {
             return Ok(Held {
                 library: Library::Torch(torch),
@@ -38,8 +41,20 @@ impl<'py> Held<'py> {
                 owner: array.clone(),
             });
         }
-        let export = EXPORT.import(array.py(), "ulpine._libraries", "export")?;
-        let (adapter, owner, mutable): (Bound<PyAny>, Bound<PyAny>, bool) = export.call1((array, name))?.extract()?;
+        let exporter = match EXPORTERS.import(py, "ulpine._libraries", "exporters")?.get_item(array.get_type())? {
+            Some(known) => known,
+            None => IDENTIFY.import(py, "ulpine._libraries", "identify")?.call1((array, name))?,
+        };
+        let (adapter, export, mutable): (Bound<PyAny>, Bound<PyAny>, bool) = exporter.extract()?;
+        let owner = export.call1((array,)).map_err(|cause| {
+            if !cause.is_instance_of::<PyBufferError>(py) && !cause.is_instance_of::<PyTypeError>(py) {
+                return cause;
+            }
+            let error =
+                PyTypeError::new_err(format!("`{name}` cannot be read in place through DLPack: {}", cause.value(py)));
+            error.set_cause(py, Some(cause));
+            error
+        })?;
         let mut memory = Memory::of_capsule(&owner, name)?;
         memory.writable &= mutable;
         Ok(Held { library: Library::Adapter(adapter), memory, owner })
@@ -62,15 +77,15 @@ impl<'py> Library<'py> {
         }
     }
 
-    /// The device of `array` on the library's current stream, or `None` if the library does not show its streams.
-    pub(super) fn device(&self, array: &Bound<'py, PyAny>, place: Place) -> Result<Option<Device>> {
-        let py = array.py();
-        let adapter = match (self, place) {
+    /// The device at `place` on the library's current stream, or `None` if the library does not show its streams.
+    pub(super) fn device(&self, py: Python<'py>, place: Place) -> Result<Option<Device>> {
+        let stream = match (self, place) {
             (_, Place::Host) => return Ok(Some(Device::cpu())),
             (Library::Torch(torch), _) => return torch.device(py, place).map(Some),
-            (Library::Adapter(adapter), _) => adapter,
+            (Library::Adapter(adapter), Place::Gpu(gpu)) => {
+                adapter.call_method1(intern!(py, "current_stream"), (gpu.device_id,))?
+            }
         };
-        let stream = adapter.call_method1(intern!(py, "current_stream"), (array,))?;
         if stream.is_none() {
             return Ok(None);
         }

@@ -15,13 +15,15 @@ use ulpine::device::{Allocation, Allocator};
 use ulpine::{DType, Device, Error, Layout};
 
 use super::dlpack::{Memory, Place, dlpack_type};
+use super::has_type;
 use crate::error::{Result, require};
 
 /// What we use of PyTorch, looked up when its first tensor arrives.
 pub(crate) struct Torch {
     module: Py<PyModule>,
     tensor: Py<PyType>,
-    forward_mode: Py<PyModule>,
+    /// The globals of `torch.autograd.forward_ad`.
+    forward_mode: Py<PyDict>,
     /// In the order of [`DType::ALL`].
     dtypes: Vec<Py<PyAny>>,
     make_on_host: Option<Py<PyAny>>,
@@ -50,7 +52,7 @@ impl Torch {
         static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
         let py = array.py();
         if let Some(torch) = TORCH.get(py) {
-            return Ok(array.get_type().is_subclass(torch.tensor.bind(py))?.then_some(torch));
+            return Ok(has_type(array, torch.tensor.bind(py)).then_some(torch));
         }
         let Some(module) = MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))? else {
             return Ok(None);
@@ -81,7 +83,7 @@ impl Torch {
             let dtypes = DType::ALL.iter().map(|dtype| module.getattr(dtype.name()).map(Bound::unbind));
             Ok(Torch {
                 tensor: tensor.unbind(),
-                forward_mode: py.import("torch.autograd.forward_ad")?.unbind(),
+                forward_mode: py.import("torch.autograd.forward_ad")?.dict().unbind(),
                 dtypes: dtypes.collect::<PyResult<_>>()?,
                 make_on_host: maker("_empty_strided_cpu").ok().map(Bound::unbind),
                 make_on_current_gpu: maker("_empty_strided_cuda").ok().map(Bound::unbind),
@@ -98,9 +100,9 @@ impl Torch {
         {
             return Ok(true);
         }
-        let forward_mode = self.forward_mode.bind(py);
-        Ok(forward_mode.getattr(intern!(py, "_current_level"))?.extract::<i64>()? >= 0
-            && !forward_mode.call_method1(intern!(py, "unpack_dual"), (tensor,))?.get_item(1)?.is_none())
+        let forward_mode = self.forward_mode.bind(py).as_any();
+        Ok(forward_mode.get_item(intern!(py, "_current_level"))?.ge(0)?
+            && !forward_mode.get_item("unpack_dual")?.call1((tensor,))?.get_item(1)?.is_none())
     }
 
     /// Where the tensor's elements lie. This ignores gradients and the negative bit.

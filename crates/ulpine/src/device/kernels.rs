@@ -22,11 +22,18 @@ pub trait KernelSpec: Clone + Eq + Hash + Send + Sync + 'static {
 }
 
 /// The arguments of a launch, in the order in which the kernel declared its parameters.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Args {
     bits: SmallVec<[u64; 48]>,
     /// `None` for a pointer.
     dtypes: SmallVec<[Option<DType>; 48]>,
+}
+
+// A derived one would copy the entries one at a time.
+impl Clone for Args {
+    fn clone(&self) -> Args {
+        Args { bits: SmallVec::from_slice(&self.bits), dtypes: SmallVec::from_slice(&self.dtypes) }
+    }
 }
 
 impl Args {
@@ -53,9 +60,19 @@ impl Args {
         self.dtypes.push(Some(dtype));
         self
     }
+
+    /// How many have been added.
+    pub(crate) fn count(&self) -> usize {
+        self.bits.len()
+    }
+
+    /// Adds to the bits of the argument of this number.
+    pub(crate) fn add_to(&mut self, number: usize, bits: u64) {
+        self.bits[number] = self.bits[number].wrapping_add(bits);
+    }
 }
 
-pub(super) struct Loaded {
+pub(crate) struct Loaded {
     name: &'static str,
     params: Vec<Option<DType>>,
     function: Box<dyn Function>,
@@ -64,7 +81,7 @@ pub(super) struct Loaded {
 impl Loaded {
     /// # Safety
     /// As for [`Function::launch`].
-    pub(super) unsafe fn launch(&self, target: &Target, grid: Grid, args: &Args, stream: RawStream) -> Result<()> {
+    pub(crate) unsafe fn launch(&self, target: &Target, grid: Grid, args: &Args, stream: RawStream) -> Result<()> {
         let Loaded { name, params, function } = self;
         ensure!(
             args.dtypes[..] == params[..],

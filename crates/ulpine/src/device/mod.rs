@@ -26,6 +26,7 @@ use gpu::Gpu;
 pub use gpu::{GpuInfo, Grid};
 use hip::Hip;
 pub use hip::runtime_library as hip_runtime;
+pub(crate) use kernels::Loaded;
 pub use kernels::{Args, KernelSpec};
 pub use library::add_library_folder;
 pub use queue::Queue;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ulpine_kernel::Target;
 
 use super::gpu::{Gpu, GpuInfo, Grid, RawEvent, RawStream};
-use super::kernels::KernelCache;
+use super::kernels::{KernelCache, Loaded};
 use super::{Allocator, Args, KernelSpec};
 use crate::Result;
 
@@ -136,7 +136,11 @@ impl Queue {
 
     /// Compiles the kernel now, if it is new, so that a later launch cannot fail for want of a compiler.
     pub fn prepare(&self, kernel: &impl KernelSpec) -> Result<()> {
-        self.gpu.kernels.get(self.backend(), kernel).map(drop)
+        self.load(kernel).map(drop)
+    }
+
+    pub(crate) fn load(&self, kernel: &impl KernelSpec) -> Result<&'static Loaded> {
+        self.gpu.kernels.get(self.backend(), kernel)
     }
 
     /// Queues a kernel, compiling it at its first use. An empty grid does nothing.
@@ -147,7 +151,7 @@ impl Queue {
         if grid.blocks == 0 {
             return Ok(());
         }
-        let loaded = self.gpu.kernels.get(self.backend(), kernel)?;
+        let loaded = self.load(kernel)?;
         // SAFETY: the caller's promise.
         unsafe { loaded.launch(self.target(), grid, args, self.stream()) }
     }

@@ -65,7 +65,8 @@ impl Number {
         }
     }
 
-    pub(crate) fn bits(self) -> u64 {
+    /// Its bits, as a `bool`, an `i64`, a `u64` or an `f64`.
+    pub fn bits(self) -> u64 {
         match self {
             Number::Bool(value) => value.into(),
             Number::Int(value) => value.cast_unsigned(),

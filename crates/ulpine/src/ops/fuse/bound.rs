@@ -6,8 +6,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::geometry::{Geometry, Placed};
-use super::plan::{Input, Plan, Scalar, Source, Stage, Work};
-use super::{Arg, Fused, cpu, gpu, pass};
+use super::gpu::Schedule;
+use super::plan::{Input, Plan, Source, Stage, Work};
+use super::{Arg, Fused, Prepared, cpu, pass};
 use crate::array::RawArray;
 use crate::error::ensure;
 use crate::expr::graph::Facts;
@@ -94,7 +95,7 @@ impl<'a> Bound<'a> {
 
     /// The type and shape of each output.
     pub fn results(&self) -> impl ExactSizeIterator<Item = (DType, &[usize])> {
-        self.plan.results.iter().map(|facts| (facts.of.dtype, &facts.shape[..]))
+        self.plan.results()
     }
 
     /// How many stages the call has. Each is one kernel, unless its rows are too long for the device to hold.
@@ -112,6 +113,43 @@ impl<'a> Bound<'a> {
 
     /// As [`Fused::run_into`].
     pub fn run_into(&self, outs: &mut [ViewMut]) -> Result<()> {
+        self.execute(&self.checked(outs)?)
+    }
+
+    /// Does all of [`run_into`](Self::run_into) but the launches, for a caller that repeats small calls.
+    ///
+    /// It gives `None` unless the call is one stage on a GPU with no matrix product.
+    pub fn prepare(&self, outs: &[ViewMut]) -> Result<Option<Prepared>> {
+        let outs = self.checked(outs)?;
+        let device = &outs[0].device;
+        let (Some(queue), [stage @ Stage { work: Work::Pass(pass), .. }]) = (device.queue(), &self.plan.stages[..])
+        else {
+            return Ok(None);
+        };
+        let inputs = self.args.iter().zip(&self.plan.by_value).map(|(arg, by_value)| arg.array().filter(|_| !by_value));
+        let arrays: Vec<_> = inputs.chain(outs.iter().copied().map(Some)).collect();
+        if arrays.iter().flatten().any(|array| array.device != *device)
+            || !outs.iter().all(|out| out.layout.is_injective())
+        {
+            return Ok(None);
+        }
+        let array = |source: &Source| match *source {
+            Source::Input(index) => arrays[index],
+            Source::Output(index) => Some(outs[index]),
+            _ => None,
+        };
+        let schedule = match stage.geometry(array, self.is_ordered(device)?) {
+            Some(geometry) => Schedule::new(queue, pass, geometry)?,
+            None => Schedule::default(),
+        };
+        Ok(Some(Prepared::new(self.plan.clone(), schedule, &arrays)))
+    }
+
+    fn is_ordered(&self, device: &Device) -> Result<bool> {
+        Ok(device.policy(self.settings)?.determinism == Determinism::Invariant)
+    }
+
+    fn checked<'o>(&self, outs: &'o [ViewMut]) -> Result<SmallVec<[&'o RawArray; 2]>> {
         let (found, expected) = (outs.len(), self.plan.results.len());
         ensure!(found == expected, Value, "`out` has {found} arrays; expected {expected}, one for each output");
         let outs: SmallVec<[&RawArray; 2]> = outs.iter().map(ViewMut::raw).collect();
@@ -128,12 +166,12 @@ impl<'a> Bound<'a> {
             let is_separate = !outs[..index].iter().any(|earlier| earlier.may_overlap(out));
             ensure!(is_separate, Value, "`{}` shares memory with an earlier output; expected separate arrays", name());
         }
-        self.execute(&outs)
+        Ok(outs)
     }
 
     fn execute(&self, outs: &[&RawArray]) -> Result<()> {
         let device = &outs[0].device;
-        let ordered = device.policy(self.settings)?.determinism == Determinism::Invariant;
+        let ordered = self.is_ordered(device)?;
         outs.iter().try_for_each(|out| out.begin_write(device, "out"))?;
 
         let mut inputs = SmallVec::<[Option<Cow<RawArray>>; 6]>::new();
@@ -168,18 +206,16 @@ impl<'a> Bound<'a> {
                     continue;
                 }
             };
-            let placed = stage.slots.iter().filter_map(|slot| Placed::of(slot, array(&slot.source)));
-            let Some(geometry) = Geometry::new(&stage.domain, &placed.collect::<SmallVec<[_; 6]>>(), ordered) else {
-                continue;
-            };
+            let Some(geometry) = stage.geometry(array, ordered) else { continue };
             // SAFETY: every array has the shape and type that its slot was planned for, and is ordered with the stream.
             // An output overlaps no other, and no input but element for element in the last stage.
             unsafe {
                 match device.queue() {
                     Some(queue) => {
-                        pass::run(&gpu::Launcher { device, queue, scalars: &scalars }, device, pass, geometry)
+                        let address = |slot: usize| array(&stage.slots[slot].source).map_or(0, |array| array.address);
+                        Schedule::new(queue, pass, geometry)?.run(queue, address, |index| scalars[index])
                     }
-                    None => pass::run(&cpu::Interpreter { scalars: &scalars }, device, pass, geometry),
+                    None => pass::run(&cpu::Interpreter { scalars: &scalars }, pass, geometry),
                 }
             }?;
         }
@@ -205,9 +241,8 @@ impl<'a> Bound<'a> {
     /// `input`, or a copy of it if an output might overwrite an element that is still needed.
     fn unclobbered<'i>(&self, input: &'i RawArray, outs: &[&RawArray]) -> Result<Cow<'i, RawArray>> {
         let is_harmless = |(index, out): (usize, &&RawArray)| {
-            let coincides =
-                || (out.address, out.dtype.size(), &out.layout) == (input.address, input.dtype.size(), &input.layout);
-            !out.may_overlap(input) || (coincides() && self.plan.may_update_in_place(index))
+            !out.may_overlap(input)
+                || (out.address == input.address && self.plan.may_update_in_place(index, out, input))
         };
         if outs.iter().enumerate().all(is_harmless) {
             return Ok(Cow::Borrowed(input));
@@ -219,11 +254,17 @@ impl<'a> Bound<'a> {
 
 impl Stage {
     pub(super) fn scalars(&self, args: &[Arg]) -> SmallVec<[u64; 4]> {
-        let bits = |scalar: &Scalar| match *scalar {
-            Scalar::Input(index) => args[index].bits(),
-            Scalar::Count(count) => count as u64,
-        };
-        self.scalars.iter().map(bits).collect()
+        self.scalars.iter().map(|scalar| scalar.bits(|index| args[index].bits())).collect()
+    }
+
+    /// `None` if there is nothing to write. `array` gives what a source names, if that has memory.
+    pub(super) fn geometry<'a>(
+        &'a self,
+        array: impl Fn(&Source) -> Option<&'a RawArray>,
+        ordered: bool,
+    ) -> Option<Geometry> {
+        let placed = self.slots.iter().filter_map(|slot| Placed::of(slot, array(&slot.source)));
+        Geometry::new(&self.domain, &placed.collect::<SmallVec<[_; 6]>>(), ordered)
     }
 }
 

@@ -3,10 +3,10 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::plan::{Domain, Slot, Source};
-use crate::Layout;
 use crate::array::RawArray;
 use crate::expr::program::Extent;
 use crate::simd::LINE_BYTES;
+use crate::{DType, Layout};
 
 /// Indexes the axes that tell rows apart.
 pub(super) const ROWS: usize = 0;
@@ -198,12 +198,12 @@ impl Geometry {
     }
 
     /// An array with an entry for each of `segments` of each row. Its rows are adjacent if they are walked `across`.
-    pub(super) fn per_segment(&self, array: &RawArray, segments: usize, across: bool) -> Operand {
+    pub(super) fn per_segment(&self, address: u64, dtype: DType, segments: usize, across: bool) -> Operand {
         let (first, segment_stride) = if across { (1, self.count(ROWS)) } else { (segments, 1) };
         let rows = self.sizes[ROWS].iter().scan(first, |next, size| Some(std::mem::replace(next, *next * size) as i64));
         Operand {
-            address: array.address,
-            element_bytes: array.dtype.size(),
+            address,
+            element_bytes: dtype.size(),
             strides: [rows.collect(), smallvec![0; self.sizes[ALONG].len()]],
             segment_stride: if segments > 1 { segment_stride as i64 } else { 0 },
         }

@@ -7,6 +7,7 @@ mod geometry;
 mod gpu;
 mod pass;
 mod plan;
+mod prepared;
 
 use std::sync::{Arc, PoisonError, RwLock};
 
@@ -14,6 +15,7 @@ pub use bound::Bound;
 pub(super) use gpu::kernels;
 use hashbrown::HashMap;
 use plan::{Input, Plan};
+pub use prepared::Prepared;
 use smallvec::SmallVec;
 
 use crate::error::ensure;

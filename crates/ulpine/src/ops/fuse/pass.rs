@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::cpu::Script;
 use super::geometry::{Geometry, ROWS};
-use crate::array::RawArray;
+use crate::Result;
+use crate::device::Buffer;
 use crate::expr::program::{Action, Builder, Extent, Primitive, Program, Step, Store, Value};
-use crate::{Device, Result};
 
 /// A program, with what has been derived from it.
 pub(super) struct Pass {
@@ -42,6 +42,9 @@ pub(super) trait Engine {
 
     fn tile(&self, program: &Program, geometry: &Geometry) -> (Self::Tile, Option<Cut>);
 
+    /// The address of new memory, and what must be kept for as long as that is used.
+    fn scratch(&self, bytes: usize) -> Result<(u64, Option<Buffer>)>;
+
     /// Runs `pass`, in which collective steps see one segment each.
     ///
     /// # Safety
@@ -50,15 +53,15 @@ pub(super) trait Engine {
 }
 
 /// # Safety
-/// Each operand is valid on `device` for what the program does with its slot, and nothing that is written overlaps
+/// Each operand is valid on the engine's device for what the program does with its slot, and nothing that is written overlaps
 /// anything else, except an input element for element.
-pub(super) unsafe fn run<E: Engine>(engine: &E, device: &Device, pass: &Pass, mut geometry: Geometry) -> Result<()> {
+pub(super) unsafe fn run<E: Engine>(engine: &E, pass: &Pass, mut geometry: Geometry) -> Result<()> {
     let program = &pass.program;
     if program.rounds == 0
         && let Some(head) = geometry.take_head(program.stores[0].slot)
     {
         // SAFETY: the caller's promise.
-        unsafe { run(engine, device, pass, head) }?;
+        unsafe { run(engine, pass, head) }?;
     }
     let (tile, cut) = engine.tile(program, &geometry);
     // SAFETY: the caller's promise.
@@ -68,9 +71,9 @@ pub(super) unsafe fn run<E: Engine>(engine: &E, device: &Device, pass: &Pass, mu
     let mut scratch = Vec::new();
     let mut add_slots = |geometry: &mut Geometry, segments: usize| {
         program.steps[program.first_round()].iter().try_for_each(|step| {
-            let array = RawArray::uninit(device, step.dtype, &[geometry.count(ROWS), segments])?;
-            geometry.operands.push(geometry.per_segment(&array, segments, across));
-            scratch.push(array);
+            let (address, memory) = engine.scratch(geometry.count(ROWS) * segments * step.dtype.size())?;
+            geometry.operands.push(geometry.per_segment(address, step.dtype, segments, across));
+            scratch.extend(memory);
             Ok::<_, crate::Error>(())
         })
     };
@@ -79,14 +82,14 @@ pub(super) unsafe fn run<E: Engine>(engine: &E, device: &Device, pass: &Pass, mu
         add_slots(&mut geometry, segments)?;
         engine.launch(&split.partial, &geometry, &tile)?;
         let Some(combine) = &split.combine else {
-            return run(engine, device, &split.rest, geometry.of_segments(segments, across));
+            return run(engine, &split.rest, geometry.of_segments(segments, across));
         };
         add_slots(&mut geometry, if program.has_scan() { segments } else { 1 })?;
-        run(engine, device, combine, geometry.of_segments(segments, across))?;
+        run(engine, combine, geometry.of_segments(segments, across))?;
         if program.has_scan() {
             engine.launch(&split.rest, &geometry, &tile)
         } else {
-            run(engine, device, &split.rest, geometry)
+            run(engine, &split.rest, geometry)
         }
     }
 }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::epilogue::Epilogue;
 use super::pass::Pass;
+use crate::array::RawArray;
 use crate::expr::graph::{Facts, Graph, Operation, Shape, count, without};
 use crate::expr::lower::{Typed, takes_any_integer};
 use crate::expr::program::{Action, Builder, Extent, Primitive, Store, Value};
@@ -90,6 +91,15 @@ pub(super) enum Scalar {
     Count(usize),
 }
 
+impl Scalar {
+    pub(super) fn bits(self, of_input: impl FnOnce(usize) -> u64) -> u64 {
+        match self {
+            Scalar::Input(index) => of_input(index),
+            Scalar::Count(count) => count as u64,
+        }
+    }
+}
+
 /// Which of the domain's axes an array's are matched with, from the last backwards.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Frame {
@@ -147,15 +157,20 @@ impl Plan {
         Ok(planner.plan)
     }
 
-    /// Whether each element of this output is written by the one thread that reads it, after every other stage.
-    pub(super) fn may_update_in_place(&self, output: usize) -> bool {
+    pub(super) fn results(&self) -> impl ExactSizeIterator<Item = (DType, &[usize])> {
+        self.results.iter().map(|facts| (facts.of.dtype, &facts.shape[..]))
+    }
+
+    /// Whether `out`, the array for this output, may be at the address of `input`. Each element is then written by the
+    /// one thread that reads it, after every other stage.
+    pub(super) fn may_update_in_place(&self, output: usize, out: &RawArray, input: &RawArray) -> bool {
         let is_it = |slot: &Slot| slot.source == Source::Output(output) && slot.extent == Extent::Element;
         let covers = |stage: &Stage| {
             stage.domain.product.is_none()
                 && stage.slots.iter().any(is_it)
                 && stage.domain.shape.iter().any(|&size| size > 1)
         };
-        self.stages.last().is_some_and(covers)
+        (out.dtype.size(), &out.layout) == (input.dtype.size(), &input.layout) && self.stages.last().is_some_and(covers)
     }
 }
 

@@ -92,6 +92,10 @@ impl Engine for Interpreter<'_> {
         (tile, (program.rounds > 0 && segments > 1).then_some(Cut { segments, across: tile.across }))
     }
 
+    fn scratch(&self, bytes: usize) -> Result<(u64, Option<Buffer>)> {
+        Buffer::new(&Device::cpu(), bytes).map(|memory| (memory.address(), Some(memory)))
+    }
+
     unsafe fn launch(&self, pass: &Pass, geometry: &Geometry, tile: &Tile) -> Result<()> {
         let (script, total) = (pass.script()?, tile.pieces(geometry).iter().product::<usize>());
         let threads =

@@ -149,16 +149,23 @@ impl Parameters {
         }
     }
 
-    pub(super) fn pass(args: &mut Args, kernel: &TileKernel, geometry: &Geometry, cache_bytes: usize) {
+    /// `pass_address` adds the pointer of a slot.
+    pub(super) fn pass(
+        args: &mut Args,
+        kernel: &TileKernel,
+        geometry: &Geometry,
+        cache_bytes: usize,
+        mut pass_address: impl FnMut(&mut Args, usize),
+    ) {
         let dtype = kernel.index_type();
         [ROWS, ALONG].into_iter().for_each(|space| _ = pass_index(args, dtype, geometry.count(space) as i64));
         Divisor::pass(args, dtype, kernel.tile.blocks(geometry)[kernel.tile.vector_space()]);
         for sizes in &geometry.sizes {
             sizes[..sizes.len() - 1].iter().for_each(|&size| Divisor::pass(args, dtype, size));
         }
-        for (operand, addressing) in geometry.operands.iter().zip(&kernel.arrays) {
+        for (slot, (operand, addressing)) in geometry.operands.iter().zip(&kernel.arrays).enumerate() {
             let Some(addressing) = addressing else { continue };
-            args.pointer(operand.address);
+            pass_address(args, slot);
             let strides =
                 [ROWS, ALONG].map(|space| &operand.strides[space][..addressing.strides(space, kernel.ranks[space])]);
             let segment_stride = addressing.is_segmented.then_some(&operand.segment_stride);

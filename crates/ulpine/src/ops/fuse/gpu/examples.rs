@@ -1,12 +1,9 @@
 //! The kernels of a few expressions, which between them take every path of the generator.
 
-use smallvec::SmallVec;
-
 use super::kernel::TileKernel;
 use super::tile::Tile;
 use crate::array::RawArray;
 use crate::expr::graph::Facts;
-use crate::ops::fuse::geometry::{Geometry, Placed};
 use crate::ops::fuse::plan::{Input, Plan, Source, Work};
 use crate::ops::registry::Listed;
 use crate::{DType, Device, Fused, Layout, Result, Target};
@@ -58,9 +55,7 @@ fn kernel_of(&(_, text, dtype, shapes): &Example, target: &Target) -> Result<Opt
         Source::Output(index) => arrays.get(inputs.len() + index),
         _ => None,
     };
-    let placed = stage.slots.iter().filter_map(|slot| Placed::of(slot, array(&slot.source)));
-    let (program, geometry) =
-        (&pass.program, Geometry::new(&stage.domain, &placed.collect::<SmallVec<[_; 6]>>(), true));
+    let (program, geometry) = (&pass.program, stage.geometry(array, true));
     Ok(geometry.map(|geometry| TileKernel::new(program, &geometry, Tile::choose(program, &geometry, target))))
 }
 

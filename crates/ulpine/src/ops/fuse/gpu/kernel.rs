@@ -9,7 +9,7 @@ use ulpine_kernel::prelude::*;
 use super::addressing::{Addressing, Parameters, Thread};
 use super::lookback::Chain;
 use super::tile::{Reach, Tile, keeps_vectors_whole};
-use crate::device::{Args, KernelSpec};
+use crate::device::KernelSpec;
 use crate::expr::gpu::apply;
 use crate::expr::program::{Action, Extent, Program, Step};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, ROWS};
@@ -90,18 +90,6 @@ impl TileKernel {
 
     pub(super) fn index_type(&self) -> DType {
         if self.is_wide { DType::I64 } else { DType::I32 }
-    }
-
-    /// All but a chain's memory, which comes last.
-    pub(super) fn arguments(&self, geometry: &Geometry, scalars: &[u64], cache_bytes: usize) -> Args {
-        let mut args = Args::new();
-        Parameters::pass(&mut args, self, geometry, cache_bytes);
-        for step in &self.program.steps {
-            if let Action::Scalar(index) = step.action {
-                args.value_of(step.dtype, scalars[index]);
-            }
-        }
-        args
     }
 
     /// An upper bound.

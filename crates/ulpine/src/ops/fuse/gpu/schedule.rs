@@ -1,0 +1,149 @@
+//! A stage's launches, worked out once for its layouts, with blanks for the addresses and numbers of each call.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::addressing::Parameters;
+use super::kernel::TileKernel;
+use super::lookback;
+use super::tile::{Reach, Tile};
+use crate::Result;
+use crate::device::{Args, Buffer, Grid, Loaded, Queue};
+use crate::error::ensure;
+use crate::expr::program::{Action, Program};
+use crate::ops::fuse::geometry::{ALONG, Geometry};
+use crate::ops::fuse::pass::{self, Cut, Engine, Pass};
+
+/// The bytes of arguments that every driver takes.
+const MAX_ARGUMENT_BYTES: usize = 4096;
+
+/// That of every allocation on a GPU.
+const SCRATCH_ALIGNMENT: usize = 256;
+
+#[derive(Default)]
+pub(in crate::ops::fuse) struct Schedule {
+    launches: Vec<Launch>,
+    /// All the launches share one allocation.
+    scratch_bytes: usize,
+}
+
+struct Launch {
+    kernel: &'static Loaded,
+    grid: Grid,
+    args: Args,
+    /// What each call adds to the argument of that number.
+    blanks: SmallVec<[(usize, Blank); 8]>,
+    /// Bytes of scratch that must be 0 beforehand.
+    zeroed: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+enum Blank {
+    Slot(usize),
+    Scratch,
+    Scalar(usize),
+}
+
+impl Schedule {
+    /// Compiles what is new, and launches nothing.
+    pub(in crate::ops::fuse) fn new(queue: &Queue, pass: &Pass, geometry: Geometry) -> Result<Schedule> {
+        let addresses = geometry.operands.iter().map(|operand| operand.address).collect();
+        let scheduler = Scheduler { queue, addresses, schedule: RefCell::default() };
+        // SAFETY: this engine touches no memory.
+        unsafe { pass::run(&scheduler, pass, geometry) }.map(|()| scheduler.schedule.into_inner())
+    }
+
+    /// # Safety
+    /// As for [`pass::run`], on the schedule's GPU. Each slot's `address` is as far into a cache line as it was at first.
+    pub(in crate::ops::fuse) unsafe fn run(
+        &self,
+        queue: &Queue,
+        address: impl Fn(usize) -> u64,
+        scalar: impl Fn(usize) -> u64,
+    ) -> Result<()> {
+        let scratch = Buffer::on_gpu(queue, self.scratch_bytes)?;
+        for Launch { kernel, grid, args, blanks, zeroed } in &self.launches {
+            let mut args = args.clone();
+            for &(number, blank) in blanks {
+                let bits = match blank {
+                    Blank::Slot(slot) => address(slot),
+                    Blank::Scratch => scratch.address(),
+                    Blank::Scalar(index) => scalar(index),
+                };
+                args.add_to(number, bits);
+            }
+            // SAFETY: the caller's promise; a kernel touches only its scratch and elements inside the geometry.
+            unsafe {
+                if !zeroed.is_empty() {
+                    queue.backend().fill(scratch.address() + zeroed.start as u64, 0, zeroed.len(), queue.stream())?;
+                }
+                kernel.launch(queue.target(), *grid, &args, queue.stream())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Range<usize> {
+        let start = self.scratch_bytes.next_multiple_of(SCRATCH_ALIGNMENT);
+        self.scratch_bytes = start + bytes;
+        start..self.scratch_bytes
+    }
+}
+
+struct Scheduler<'a> {
+    queue: &'a Queue,
+    /// Of the stage's own slots. Later slots are scratch, whose addresses count from the start of its allocation.
+    addresses: SmallVec<[u64; 8]>,
+    schedule: RefCell<Schedule>,
+}
+
+impl Engine for Scheduler<'_> {
+    type Tile = Tile;
+
+    fn tile(&self, program: &Program, geometry: &Geometry) -> (Tile, Option<Cut>) {
+        let tile = Tile::choose(program, geometry, self.queue.target());
+        let segments = tile.blocks(geometry)[ALONG];
+        let is_cut = program.rounds > 0 && segments > 1 && tile.reach == Reach::Block;
+        (tile, is_cut.then_some(Cut { segments, across: tile.across }))
+    }
+
+    fn scratch(&self, bytes: usize) -> Result<(u64, Option<Buffer>)> {
+        Ok((self.schedule.borrow_mut().reserve(bytes).start as u64, None))
+    }
+
+    unsafe fn launch(&self, pass: &Pass, geometry: &Geometry, tile: &Tile) -> Result<()> {
+        let kernel = TileKernel::new(&pass.program, geometry, *tile);
+        let (arrays, axes) = (geometry.operands.len(), geometry.sizes.iter().map(|sizes| sizes.len()).sum::<usize>());
+        ensure!(
+            kernel.argument_bytes() <= MAX_ARGUMENT_BYTES,
+            Value,
+            "found {arrays} arrays over {axes} axes that do not merge, which is more than a GPU kernel can take; expected fewer of either"
+        );
+
+        let (mut args, mut blanks) = (Args::new(), SmallVec::new());
+        Parameters::pass(&mut args, &kernel, geometry, self.queue.info().cache_bytes as usize, |args, slot| {
+            let first = self.addresses.get(slot);
+            blanks.push((args.count(), first.map_or(Blank::Scratch, |_| Blank::Slot(slot))));
+            args.pointer(geometry.operands[slot].address.wrapping_sub(*first.unwrap_or(&0)));
+        });
+        for step in &pass.program.steps {
+            if let Action::Scalar(index) = step.action {
+                blanks.push((args.count(), Blank::Scalar(index)));
+                args.value_of(step.dtype, 0);
+            }
+        }
+        let ([rows, segments], mut schedule) = (tile.blocks(geometry), self.schedule.borrow_mut());
+        let (blocks, mut zeroed) = (rows.saturating_mul(segments), 0..0);
+        if let Reach::Chain(_) = tile.reach {
+            zeroed = schedule.reserve(lookback::state_bytes(blocks));
+            blanks.push((args.count(), Blank::Scratch));
+            args.pointer(zeroed.start as u64);
+        }
+        let grid =
+            if tile.reach == Reach::Cluster { Grid::of_clusters(rows, segments as u32) } else { Grid::of(blocks) };
+        schedule.launches.push(Launch { kernel: self.queue.load(&kernel)?, grid, args, blanks, zeroed });
+        Ok(())
+    }
+}
