@@ -84,3 +84,12 @@ def test_each_route_runs_only_under_invariant(operator, call, dtype, device, swi
 def test_pytorch_reports_its_own_errors(device, switch):
     with up.policy(determinism="invariant"), pytest.raises(IndexError, match="Dimension out of range"):
         torch.ones(3, device=device).sum(2)
+
+
+@pytest.mark.parametrize("function", [torch.nn.functional.gelu, torch.nn.functional.silu])
+def test_activations_keep_the_layout_of_their_input(function, device, switch):
+    x = torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last)
+    with up.policy(determinism="invariant"):
+        result = function(x)
+        assert result.stride() == x.stride() and torch.equal(result, function(x.contiguous()))
+    assert sum(ulpine.torch.stats().ulpine.values()) == 2

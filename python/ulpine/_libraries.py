@@ -75,6 +75,11 @@ class Jax(Library):
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
         # The result lives in JAX's pool, which holds most of the card and knows when JAX has finished with it.
         jax, numpy = sys.modules["jax"], importlib.import_module("jax.numpy")
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise TypeError(
+                f"the result holds {dtype}, which JAX has turned off; set jax_enable_x64, or cast in a fused function, "
+                "as in ulpine.fuse(lambda x: x.argmax().astype('int32'))"
+            )
         (device,) = like.devices()
         with jax.ensure_compile_time_eval(), jax.default_device(device):
             made = numpy.zeros(shape, dtype, device=device if like.committed else None)

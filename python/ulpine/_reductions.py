@@ -17,7 +17,11 @@ __all__ = [
 
 @lru_cache(1024)
 def _along(name: str, axes: tuple[int, ...] | None, keepdims: bool) -> Fused:
-    return Fused(lambda x: Traced(name, (x,), place(), axes, keepdims))
+    def along(x: Any) -> Traced:
+        return Traced(name, (x,), place(), axes, keepdims)
+
+    along.__qualname__ = name  # Python's error for a keyword that is not taken shows this.
+    return Fused(along)
 
 
 def _reduction(name: str, meaning: str) -> Callable[..., Any]:

@@ -141,9 +141,6 @@ class Fused(_native.Programs):
         functools.update_wrapper(self, function, updated=())
         self._function = function
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._function,)
-
     def _trace(self, count: int, keywords: tuple[str, ...]) -> _native.Program:
         names = [*_names(self._function, count), *keywords]
         inputs = [Traced("input", (index,)) for index in range(len(names))]
@@ -152,6 +149,11 @@ class Fused(_native.Programs):
             raise TypeError("the fused function returned nothing; expected its results (`out=` updates in place)")
         several = isinstance(result, tuple | list)
         return _native.Program(names, result if several else [result], several)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # One that has taken its function's name, as a decorator does, is found by that name.
+        name = getattr(self, "__qualname__", "")
+        return name if getattr(sys.modules.get(self.__module__), name, None) is self else (Fused, (self._function,))
 
     def __repr__(self) -> str:
         return f"<ulpine.Fused {getattr(self._function, '__qualname__', self._function)}>"

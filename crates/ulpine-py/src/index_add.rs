@@ -32,6 +32,11 @@ impl PyIndexPlan {
         exported(like, self.0.offsets().untyped())
     }
 
+    /// It never changes, so a copy of whatever holds it can share it.
+    fn __deepcopy__(this: Py<Self>, _memo: &Object<'_>) -> Py<Self> {
+        this
+    }
+
     fn __repr__(&self) -> String {
         format!("<ulpine.IndexPlan: {:?}>", self.0)
     }

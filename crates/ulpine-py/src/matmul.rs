@@ -46,6 +46,21 @@ impl PyPacked {
         call.run(|| ulpine::copy_into(&mut out, &values)).map(|()| result)
     }
 
+    fn __rmatmul__<'py>(this: &Bound<'py, Self>, a: &Object<'py>) -> Result<Object<'py>> {
+        matmul(a, this.as_any(), None, 1.0, 0.0, None, None, None, None)
+    }
+
+    /// Tells NumPy to leave `@` to [`Self::__rmatmul__`].
+    #[classattr]
+    fn __array_ufunc__() -> Option<bool> {
+        None
+    }
+
+    /// It never changes, so a copy of whatever holds it can share it.
+    fn __deepcopy__(this: Py<Self>, _memo: &Object<'_>) -> Py<Self> {
+        this
+    }
+
     fn __repr__(&self) -> String {
         let values = self.packed.values();
         format!("<ulpine.Packed {}{:?} on {}>", values.dtype(), values.shape(), values.device())

@@ -85,15 +85,22 @@ def _layer_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, e
     return _normalisation(axes, statistics)(x, eps, **affine)
 
 
+def _elementwise(function: Fused, x: torch.Tensor) -> Any:
+    if x.dtype not in _FLOATS:
+        return NotImplemented
+    # PyTorch's result keeps the order of its input's axes in memory, such as channels-last.
+    return function(x, out=None if x.is_contiguous() else torch.empty_like(x))
+
+
 @route("gelu", invariant_only=True)
 def _gelu(x: torch.Tensor, *, approximate: str = "none") -> Any:
     function = {"none": up.gelu, "tanh": up.gelu_tanh}.get(approximate)
-    return function(x) if function and x.dtype in _FLOATS else NotImplemented
+    return _elementwise(function, x) if function else NotImplemented
 
 
 @route("silu", invariant_only=True)
 def _silu(x: torch.Tensor) -> Any:
-    return up.silu(x) if x.dtype in _FLOATS else NotImplemented
+    return _elementwise(up.silu, x)
 
 
 # This operator is made of others, so it is met above autograd; in inference mode, below it.
