@@ -148,15 +148,14 @@ def test_host_arrays_carry_on_after_the_card_fills():
     assert up.sum(a[:4], device="cuda") == 4 << 14
 
 
-ROWS, COLUMNS = (1 << 21) + 3, 1024
+COLUMNS = 1024
 
 
-def past_2_to_31(x):
+def large_calls(x):
     """Pairs of our call and PyTorch's. `x` holds small integers, so sums are exact in any order."""
-    flat, tail = x.view(-1), slice(-64, None)
-    weights = x[:COLUMNS].clone()
-    index = torch.arange(ROWS, device=x.device)
-    reversal = up.Sparse.from_coo(index, index.flip(0), torch.ones(ROWS, device=x.device), (ROWS, ROWS))
+    flat, tail, ones = x.view(-1), slice(-64, None), x.new_ones(len(x))
+    tiles, weights, index = x.view(-1, 32, 32), x[:COLUMNS].clone(), torch.arange(len(x), device=x.device)
+    reversal = up.Sparse.from_coo(index, index.flip(0), ones, (len(x), len(x)))
 
     def rows(call):
         return lambda: call(x)[tail], lambda: call(x[tail].clone())
@@ -175,6 +174,9 @@ def past_2_to_31(x):
         "layer_norm": rows(up.layer_norm),
         "matmul": (lambda: up.matmul(x, weights)[tail], lambda: x[tail] @ weights),
         "matmul over rows": (lambda: up.matmul(x[:, 0], x), lambda: x[:, 0] @ x),
+        "matmul of one column": (lambda: up.matmul(flat[:, None], ones[:1]), lambda: flat),
+        "matmul of one row": (lambda: up.matmul(ones[:1], flat[None]), lambda: flat),
+        "matmul of a batch": (lambda: up.matmul(tiles, tiles[..., :1])[tail], lambda: tiles[tail] @ tiles[tail, :, :1]),
         "spmm": (lambda: reversal @ x, lambda: x.flip(0)),
         "sddmm": (lambda: up.sddmm(reversal, x, x.T).values, lambda: x.flip(0).mul_(x).sum(1)),
         "index_add": (lambda: up.index_add(torch.zeros_like(x), index.flip(0), x), lambda: x.flip(0)),
@@ -184,9 +186,11 @@ def past_2_to_31(x):
 @NEEDS_GPU
 def test_each_operation_past_2_to_31_elements():
     torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 38 << 30:
-        pytest.skip("this needs 38 GiB of GPU memory")
-    x = torch.empty(ROWS, COLUMNS, device="cuda").random_(-2, 3)
+    # Unsigned indices last until 2^32, so a card with room goes past that too.
+    fitting = [count for count in (1 << 31, 1 << 32) if 16 * count < torch.cuda.mem_get_info()[0]]
+    if not fitting:
+        pytest.skip("this needs 32 GiB of GPU memory")
+    x = torch.empty(max(fitting) // COLUMNS + 3, COLUMNS, device="cuda").random_(-2, 3)
     x.view(-1)[-5] = 3
-    wrong = [name for name, (ours, theirs) in past_2_to_31(x).items() if not torch.equal(ours(), theirs())]
+    wrong = [name for name, (ours, theirs) in large_calls(x).items() if not torch.equal(ours(), theirs())]
     assert wrong == []
