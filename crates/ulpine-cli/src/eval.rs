@@ -58,7 +58,8 @@ impl Eval {
         if let Some(name) = repeated(&names) {
             return Err(format!("`{name}` is given twice; expected each name once").into());
         }
-        if let Some(path) = repeated(&self.output) {
+        let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());
+        if let Some(path) = repeated(&Vec::from_iter(self.output.iter().map(absolute))) {
             return Err(format!("{} is given twice; expected a file for each output", path.display()).into());
         }
 

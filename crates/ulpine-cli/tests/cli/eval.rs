@@ -55,6 +55,7 @@ fn mistakes_are_pointed_at_and_nothing_is_written() {
         ("a A.npy", &["`=`"]),
         ("a a=1 a=2", &["`a` is given twice"]),
         ("a,a a=1", &["expected 2"]),
+        ("a,a a=1 -o ./X.npy", &["X.npy is given twice"]),
         ("bfloat16(a) a=A.npy", &["bfloat16"]),
     ] {
         folder.run(&format!("eval {arguments} -o X.npy")).fails(words);
