@@ -8,7 +8,7 @@ use ulpine::{Arg, DType, Device, Error, Fused, SparseMatmul};
 use ulpine_check::support::{Random, for_each_seed};
 use ulpine_check::{Checked, Manifest, Stop, check};
 
-use crate::Folder;
+use crate::{Folder, Ran};
 
 /// Text that is hard for any parser: the edges of integers and floats, odd spaces and digits, and bytes that are not text.
 const AWKWARD: &str = "0 1 -1 - + . 255 65536 2147483647 2147483648 4294967295 4294967296 9223372036854775807 \
@@ -167,16 +167,17 @@ fn tuning_files() {
 /// Shapes, device names, shards and levels, through the command itself.
 #[test]
 fn arguments() {
-    let samples = [
-        "tune -o t.json --shape 3x2x4x5,8X8x8",
-        "info --device sim:sm_90a,seed=1,memory=4096",
-        "check --list Twice --shard 1/2",
-        "info --precision tf32 --determinism runs",
-    ];
     let folder = Folder::new();
-    fuzz(150, &samples, "x cpu sim gfx942 ieee /", |bytes| {
-        let code = folder.run(&String::from_utf8_lossy(bytes).replace('\0', "")).code;
-        check!(matches!(code, Some(0..=2)), "it ended with {code:?}");
-        Ok(code == Some(0))
-    });
+    for (command, sample) in [
+        ("tune -o t.json --shape", "3x2x4x5,8X8x8"),
+        ("info --device", "sim:sm_90a,seed=1,memory=4096"),
+        ("check --list Twice --shard", "1/2"),
+        ("info --precision", "tf32"),
+    ] {
+        fuzz(40, &[sample], "x cpu sim gfx942 ieee /", |bytes| {
+            let code = Ran::of(folder.command(command).arg(String::from_utf8_lossy(bytes).replace('\0', ""))).code;
+            check!(matches!(code, Some(0..=2)), "it ended with {code:?}");
+            Ok(code == Some(0))
+        });
+    }
 }
