@@ -188,12 +188,12 @@ def attempted(result: Result, step: Callable[[], object]) -> bool:
     return True
 
 
-def sweep(seed: int, chosen: Sequence[tuple[str, int]], deadline: float) -> Iterator[Result]:
+def sweep(seed: int, chosen: Sequence[tuple[str, int]], size: int | None, deadline: float) -> Iterator[Result]:
     """Draws as many rows as memory holds, compiles them together, and then times each."""
     waiting: list[tuple[Row, Result]] = []
 
     def draw_row(group: str, row_seed: str, result: Result) -> None:
-        waiting.append((drawn(group, Draw(row_seed, timing.DEVICE)), result))
+        waiting.append((drawn(group, Draw(row_seed, timing.DEVICE, size)), result))
 
     def time_waiting() -> Iterator[Result]:
         if timing.DEVICE == "cuda":
@@ -239,6 +239,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", choices=["cuda", "cpu"], default=timing.DEVICE)
     parser.add_argument("--rows", type=int, default=14, help="rows of each group")
+    parser.add_argument("--size", type=int, help="elements in each row's largest array; drawn by default")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no row after this long")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
     options = parser.parse_args()
@@ -246,11 +247,11 @@ def main() -> int:
         parser.error("--device is cuda, but PyTorch sees no GPU")
     timing.DEVICE, chosen, start = options.device, chosen_rows(options.groups, options.rows), time.monotonic()
     warnings.filterwarnings("ignore", "Sparse (CSR|CSC|invariant)")
-    warnings.filterwarnings("ignore", "overflow encountered")
+    warnings.filterwarnings("ignore", "overflow encountered|Attempting to run cuBLAS")
     results: list[Result] = []
     # An interrupted sweep still reports the rows that it has.
     with suppress(KeyboardInterrupt):
-        results.extend(sweep(options.seed, chosen, start + options.seconds))
+        results.extend(sweep(options.seed, chosen, options.size, start + options.seconds))
     summarise(results)
     print(f"seed {options.seed}: {len(results)} of {len(chosen)} rows in {time.monotonic() - start:.0f} s")
     if options.json:

@@ -25,6 +25,8 @@ pub(super) fn declare(suite: &mut Suite) {
         .case("LargeTranspose", |context| between::<f32>(&context.device, &[1500, 1300], TRANSPOSING))
         .requires(Need::Hardware);
 
+    suite.case("LongRun", |context| between::<f32>(&context.device, &[300_001], [Placement::RowMajor; 2]));
+
     let plain: [(_, Body); _] = [
         ("bool-scalar", |context| plain(context, &[true], &[])),
         ("u32-empty", |context| plain::<u32>(context, &[], &[0])),
@@ -52,7 +54,7 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Types", types, call);
     let placements = Placement::ALL.map(|placement| (placement, placement));
     suite.cases("From", placements, |context, &from| {
-        Placement::ALL.into_iter().try_for_each(|to| between::<i32>(&context.device, &[2, 37, 68], [from, to]))
+        Placement::ALL.into_iter().try_for_each(|to| between::<i32>(&context.device, &[2, 69, 132], [from, to]))
     });
     suite.cases("AcrossTheBus", placements, across_the_bus).requires(Need::Gpu);
     suite.case("Broadcast", broadcast);
@@ -115,12 +117,12 @@ fn between<T: Sample>(device: &Device, shape: &[usize], placements: [Placement; 
     transfer::<T>(placements.map(|placement| (device, placement)), shape)
 }
 
-/// Transposes that can and cannot use wide accesses, a narrow one, and a copy that transposes nothing.
+/// Transposes that can and cannot use wide accesses, narrow ones, and a copy that transposes nothing.
 fn element_type<T: Sample>(context: &Context) -> Checked {
-    for shape in [[80, 144], [67, 131], [3, 1100]] {
+    for shape in [[144, 208], [131, 197], [3, 5900], [5900, 3], [2300, 8], [13, 1300]] {
         between::<T>(&context.device, &shape, TRANSPOSING)?;
     }
-    between::<T>(&context.device, &[5, 3, 70], [Placement::Misaligned, Placement::Reversed])
+    between::<T>(&context.device, &[5, 3, 1170], [Placement::Misaligned, Placement::Reversed])
 }
 
 /// To and from host memory that is laid out as `host`, whose gaps must stay untouched.

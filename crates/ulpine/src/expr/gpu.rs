@@ -22,8 +22,7 @@ pub(crate) fn apply(primitive: Primitive, dtype: DType, operands: &[Val<Untyped>
         Primitive::MulHigh => a.mul_high(b),
         Primitive::Div => a / b,
         Primitive::Rem => a % b,
-        Primitive::Min => keeping_nan(a.min(b), a, b),
-        Primitive::Max => keeping_nan(a.max(b), a, b),
+        Primitive::Min | Primitive::Max => extreme(primitive, operands),
         Primitive::And => a & b,
         Primitive::Or => a | b,
         Primitive::Xor => a ^ b,
@@ -44,8 +43,15 @@ pub(crate) fn apply(primitive: Primitive, dtype: DType, operands: &[Val<Untyped>
     }
 }
 
-fn keeping_nan(extreme: Val<Untyped>, a: Val<Untyped>, b: Val<Untyped>) -> Val<Untyped> {
-    if a.dtype().is_float() { select(a.ne(a) | b.ne(b), constant_of(a.dtype(), u64::MAX), extreme) } else { extreme }
+/// `Min` or `Max` of any number of values. One look for NaN among them all takes half the instructions of one for each pair.
+pub(crate) fn extreme(primitive: Primitive, values: &[Val<Untyped>]) -> Val<Untyped> {
+    let (first, rest) = (values[0], &values[1..]);
+    let found = rest.iter().fold(first, |a, &b| if primitive == Primitive::Min { a.min(b) } else { a.max(b) });
+    if !first.dtype().is_float() || rest.is_empty() {
+        return found;
+    }
+    let has_nan = rest.iter().fold(first.ne(first), |any, &value| any | value.ne(value));
+    select(has_nan, constant_of(first.dtype(), u64::MAX), found)
 }
 
 fn power(base: Val<Untyped>, exponent: Val<Untyped>) -> Val<Untyped> {

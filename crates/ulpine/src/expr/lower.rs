@@ -171,10 +171,19 @@ impl Builder {
         })
     }
 
+    /// Whether `x` is a value less the greatest of its row, as in a softmax.
+    fn is_below_max(&self, x: Value) -> bool {
+        let (Action::Apply(Sub), &[value, greatest]) = (self.step(x).action, &self.step(x).operands[..]) else {
+            return false;
+        };
+        self.step(greatest).action == Action::Reduce(Max) && self.step(greatest).operands[..] == [value]
+    }
+
     fn transcendental(&mut self, function: Function, x: Value) -> Value {
         use Function as F;
         let either = |own, library| if self.dtype(x) == DType::F32 { Portable(own) } else { Library(library) };
         let primitive = match function {
+            F::Exp if self.is_below_max(x) => either(Own::Decay, Lib::Exp),
             F::Exp => either(Own::Exp, Lib::Exp),
             F::Log => either(Own::Log, Lib::Log),
             F::Tanh => either(Own::Tanh, Lib::Tanh),

@@ -10,6 +10,8 @@ use std::ops::{Add, BitAnd, BitOr, Mul, Neg, Sub};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Portable {
     Exp,
+    /// The bits of `Exp` in fewer steps, for an argument that is not above 0.
+    Decay,
     Log,
     Tanh,
     Sigmoid,
@@ -49,6 +51,7 @@ impl Portable {
     pub(super) fn of<R: Real>(self, x: R) -> R {
         match self {
             Self::Exp => exp(x),
+            Self::Decay => decay(x),
             Self::Log => log(x),
             Self::Tanh => tanh(x),
             Self::Sigmoid => sigmoid(x),
@@ -131,6 +134,14 @@ impl<R: Real> Exponential<R> {
         let half = self.exponent.shifted_left(22) & Bits::of(HIGH_BITS);
         factor * R::from_word(half + Bits::of(ONE_BITS)) * R::from_word(self.power().to_word() - half)
     }
+
+    /// The same with fewer steps, where the power is at most 1 and `factor` is below 2^63.
+    #[inline(always)]
+    fn scaled_down(&self, factor: R) -> R {
+        const HEADROOM: i32 = 64 << 23;
+        let raised = R::from_word(self.exponent.shifted_left(23) + Bits::of(ONE_BITS + HEADROOM));
+        factor * raised * R::from_word(Bits::of(ONE_BITS - HEADROOM))
+    }
 }
 
 /// `e^x` rounds to 0 from here down.
@@ -140,6 +151,12 @@ const EXP_UNDERFLOW: f32 = -104.0;
 fn exp<R: Real>(x: R) -> R {
     let parts = Exponential::of(at_most(at_least(x, EXP_UNDERFLOW), 89.0));
     parts.scaled(parts.factor)
+}
+
+#[inline(always)]
+fn decay<R: Real>(x: R) -> R {
+    let parts = Exponential::of(at_least(x, EXP_UNDERFLOW));
+    parts.scaled_down(parts.factor)
 }
 
 #[inline(always)]
@@ -173,8 +190,7 @@ fn tanh<R: Real>(x: R) -> R {
 
 #[inline(always)]
 fn sigmoid<R: Real>(x: R) -> R {
-    let parts = Exponential::of(at_least(-x.magnitude(), EXP_UNDERFLOW));
-    let small = parts.scaled(parts.factor);
+    let small = decay(-x.magnitude());
     let upper = reciprocal(R::of(1.0) + small);
     R::choose(x.is_below(R::of(0.0)), small, R::of(1.0)) * upper
 }
@@ -211,7 +227,7 @@ fn normal_tail<R: Real>(weight: R, a: R, [u, v]: [R; 2]) -> R {
     let exponent = -u * v;
     let density = Exponential::of(exponent);
     let factor = (-u.fma(v, exponent)).fma(density.factor, density.factor);
-    density.scaled(polynomial(t, ratio) * (t * weight) * factor)
+    density.scaled_down(polynomial(t, ratio) * (t * weight) * factor)
 }
 
 #[inline(always)]

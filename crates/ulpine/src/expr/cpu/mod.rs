@@ -196,7 +196,7 @@ fn portable(function: Portable) -> Loop {
             }
         };
     }
-    table!(Exp, Log, Tanh, Sigmoid, Erf, Erfc, Gelu)
+    table!(Exp, Decay, Log, Tanh, Sigmoid, Erf, Erfc, Gelu)
 }
 
 /// The loop for `primitive` from a first operand of `from` to a result of `to`, if it is defined for them.

@@ -65,7 +65,9 @@ pub(crate) fn copy_raw(to: &RawArray, from: &RawArray) -> Result<()> {
         match (to.device.queue(), from.device.queue()) {
             (None, None) => cpu::copy(&plan),
             (Some(_), Some(_)) if to.device != from.device => through_host(to, from),
-            _ if plan.is_contiguous() => copy_bytes((&to.device, plan.to), (&from.device, plan.from), plan.bytes()),
+            _ if plan.is_contiguous() && !(to.device == from.device && outruns_the_driver(&plan)) => {
+                copy_bytes((&to.device, plan.to), (&from.device, plan.from), plan.bytes())
+            }
             (Some(queue), Some(_)) => match Tiled::choose(&plan) {
                 Some((tiled, grid)) => queue.launch(&tiled, grid, &addressing::arguments(&plan)),
                 None => {
@@ -85,6 +87,11 @@ pub(crate) fn copy_raw(to: &RawArray, from: &RawArray) -> Result<()> {
             _ => through_host(to, from),
         }
     }
+}
+
+/// Whether a kernel is the quicker way to copy one run of bytes. At these sizes, an H100's driver adds 2 to 3 µs.
+fn outruns_the_driver(plan: &Plan) -> bool {
+    plan.element >= 4 && (1 << 20..32 << 20).contains(&plan.bytes())
 }
 
 fn through_host(to: &RawArray, from: &RawArray) -> Result<()> {
@@ -126,6 +133,7 @@ pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {
         tiled("transpose-4-byte", 4, [64, 64], true, 4),
         tiled("transpose-2-byte-narrow", 2, [4, 1024], true, 1),
         tiled("transpose-16-byte", 16, [32, 32], true, 1),
+        tiled("channels-1-byte", 1, [1024, 3], false, 1),
         tiled("rows-4-byte", 4, [4096, 1], false, 1),
         tiled("rows-16-byte", 16, [64, 16], false, 1),
         Listed::new("copy/flat-8-byte", Flat { element: 8, outer_axes: 3 }, target),

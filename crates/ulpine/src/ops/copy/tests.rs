@@ -89,7 +89,7 @@ fn the_host_copies_any_layouts_with_every_instruction_set() {
 #[test]
 fn a_gpu_copies_any_layouts_with_every_kernel() {
     let mut paths = BTreeSet::new();
-    check_seeds(500, 30_000, [&Device::open("sim:sm_90a").unwrap(); 2], |to, from| {
+    check_seeds(500, 100_000, [&Device::open("sim:sm_90a").unwrap(); 2], |to, from| {
         paths.insert(
             Tiled::choose(&Plan::new(to, from)).map(|(tiled, _)| (tiled.transposes, tiled.read > 1, tiled.write > 1)),
         );

@@ -14,6 +14,10 @@ const INNER: usize = 0;
 const ACROSS: usize = 1;
 /// The least side of a tile. Sides are powers of four, so that few variants are ever compiled.
 const NARROWEST: u32 = 4;
+/// Up to this many, fetching a tile's longer code takes more time than it saves.
+const FEW_ELEMENTS: usize = 1 << 14;
+/// The most interleaved channels, such as an image's colours, that are separated with no shared memory.
+const MOST_CHANNELS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiled {
@@ -29,11 +33,28 @@ pub(super) struct Tiled {
 }
 
 impl Tiled {
-    /// `None` if most threads would be idle.
+    /// `None` if the copy is small, or most threads would be idle.
     pub(super) fn choose(plan: &Plan) -> Option<(Tiled, Grid)> {
+        if plan.elements() <= FEW_ELEMENTS {
+            return None;
+        }
         let (Plan { element, inner, across, .. }, transposes) = (plan, plan.transposes());
         // Up to 16 KB a block, all requested before any is used, keeps enough reads in flight to fill the bus.
         let area: u32 = if *element <= 4 { 4096 } else { 1024 };
+        let untransposed = |tile| Tiled {
+            element: *element,
+            outer_axes: plan.outer.len(),
+            tile,
+            transposes: false,
+            read: 1,
+            write: 1,
+        };
+        if transposes && across.size <= MOST_CHANNELS && across.size * element <= 32 && inner.size >= 1024 {
+            // The reads of each channel find the lines that the first brought into the cache.
+            let width = (area / (across.size as u32).next_power_of_two()).max(THREADS);
+            let grid = Grid::of(inner.size.div_ceil(width as usize) * plan.planes());
+            return Some((untransposed([width, across.size as u32]), grid));
+        }
         let shape = |width: u32| [width, area / width];
         let tiles =
             |[width, height]: [u32; 2]| inner.size.div_ceil(width as usize) * across.size.div_ceil(height as usize);
@@ -60,7 +81,7 @@ impl Tiled {
         };
         let read = vector(plan.from, across, tile[ACROSS], inner, |axis| axis.from);
         let write = vector(plan.to, inner, tile[INNER], across, |axis| axis.to);
-        let tiled = Tiled { element: *element, outer_axes: plan.outer.len(), tile, transposes, read, write };
+        let tiled = Tiled { transposes, read, write, ..untransposed(tile) };
         Some((tiled, Grid::of(tiles(tile) * plan.planes())))
     }
 

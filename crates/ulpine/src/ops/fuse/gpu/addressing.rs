@@ -14,6 +14,9 @@ pub(super) type Index = Val<Untyped>;
 /// Blocks prefetch this share of the cache ahead. On an H100, a twelfth to a sixth is best, and a third thrashes.
 const CACHE_SHARES: usize = 8;
 
+/// About how many predicate registers a thread has.
+const PREDICATES: usize = 8;
+
 /// How an array's offset follows the position in one space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Pattern {
@@ -30,7 +33,7 @@ pub(super) enum Pattern {
 pub(super) enum Spacing {
     /// They are one element.
     Same,
-    /// They are one aligned access.
+    /// They are one aligned access, or the fewest where they are too wide for one.
     Adjacent,
     Apart,
 }
@@ -40,6 +43,8 @@ pub(super) enum Spacing {
 pub(super) struct Addressing {
     pub patterns: [Pattern; 2],
     pub spacing: Spacing,
+    /// Steps that are read in one access, where a tile walks across rows that are dense in this array.
+    pub run: usize,
     pub is_segmented: bool,
     pub is_prefetched: bool,
 }
@@ -56,10 +61,22 @@ impl Addressing {
         let stays = operand.strides[space][0] == 0 && keeps_vectors_whole(geometry, space, tile.vector);
         let spacing = match patterns[space] {
             pattern if stays || pattern == Pattern::Constant => Spacing::Same,
-            _ if tile.vector > 1 && is_one_access(geometry, operand, space, tile.vector) => Spacing::Adjacent,
+            _ if tile.vector > 1 && is_one_access(geometry, operand, space, tile.per_access(operand.element_bytes)) => {
+                Spacing::Adjacent
+            }
             _ => Spacing::Apart,
         };
-        Addressing { patterns, spacing, is_segmented: operand.segment_stride != 0, is_prefetched: false }
+        let is_run =
+            |&run: &usize| geometry.count(ALONG).is_multiple_of(run) && is_one_access(geometry, operand, ALONG, run);
+        let is_turned = tile.across && spacing == Spacing::Apart && operand.element_bytes > 0;
+        let mut runs = [8, 4, 2].into_iter().filter(|&run| is_turned && run <= tile.steps);
+        Addressing {
+            patterns,
+            spacing,
+            run: runs.find(is_run).unwrap_or(1),
+            is_segmented: operand.segment_stride != 0,
+            is_prefetched: false,
+        }
     }
 
     /// How many strides the kernel takes for `space`, which has `rank` axes.
@@ -159,7 +176,7 @@ impl Parameters {
     ) {
         let dtype = kernel.index_type();
         [ROWS, ALONG].into_iter().for_each(|space| _ = pass_index(args, dtype, geometry.count(space) as i64));
-        Divisor::pass(args, dtype, kernel.tile.blocks(geometry)[kernel.tile.vector_space()]);
+        Divisor::pass(args, dtype, kernel.tile.blocks(geometry)[kernel.tile.fastest_blocks()]);
         for sizes in &geometry.sizes {
             sizes[..sizes.len() - 1].iter().for_each(|&size| Divisor::pass(args, dtype, size));
         }
@@ -204,6 +221,8 @@ pub(super) struct Thread<'a> {
     pub window: std::ops::Range<usize>,
     /// The position of its first element.
     first: [Index; 2],
+    /// How many positions there are from `first` to the end; negative if that is past it.
+    room: [Index; 2],
     /// By space, and by distance from `first`.
     coordinates: HashMap<(usize, usize), Vec<Index>>,
     inside: HashMap<(usize, usize), Val<bool>>,
@@ -214,10 +233,12 @@ impl<'a> Thread<'a> {
         let (tile, dtype) = (&kernel.tile, kernel.index_type());
         let (fast, thread) = (tile.threads[tile.vector_space()] as u32, thread_index());
         let (mut within, mut tiles) = ([thread / fast, thread % fast], parameters.blocks.divide(block.cast_to(dtype)));
+        if tile.fastest_blocks() == ROWS {
+            tiles.reverse();
+        }
         let (vector, steps) = (tile.vector as u32, tile.steps as u32);
         let in_tile = if tile.across {
             within.reverse();
-            tiles.reverse();
             [within[ROWS] * vector, within[ALONG] * steps]
         } else {
             let lanes = fast.min(target().lanes);
@@ -227,6 +248,7 @@ impl<'a> Thread<'a> {
             .map(|space| tiles[space] * constant_of(dtype, tile.size()[space] as u64) + in_tile[space].cast_to(dtype));
         Thread {
             kernel,
+            room: [ROWS, ALONG].map(|space| parameters.counts[space] - first[space]),
             parameters,
             within,
             segment: tiles[ALONG],
@@ -256,8 +278,19 @@ impl<'a> Thread<'a> {
     /// Whether the element's position in `space` exists.
     pub(super) fn is_inside(&mut self, space: usize, step: usize, element: usize) -> Val<bool> {
         let distance = self.distance(step, if self.kernel.is_ragged { element } else { 0 })[space];
-        let (first, count, dtype) = (self.first[space], self.parameters.counts[space], self.kernel.index_type());
-        *self.inside.entry((space, distance)).or_insert_with(|| (first + constant_of(dtype, distance as u64)).lt(count))
+        let (room, dtype) = (self.room[space], self.kernel.index_type());
+        *self.inside.entry((space, distance)).or_insert_with(|| constant_of(dtype, distance as u64).lt(room))
+    }
+
+    /// Makes later tests of bounds start afresh, where a thread has more of them than predicate registers. The compiler
+    /// would otherwise keep each answer in a register that the row needs; it cannot see through a shuffle.
+    pub(super) fn forget_bounds(&mut self) {
+        let tile = &self.kernel.tile;
+        let tests = tile.steps * if self.kernel.is_ragged && !tile.across { tile.vector } else { 1 };
+        if tests > PREDICATES && self.kernel.program.rounds > 0 {
+            self.room[ALONG] = self.room[ALONG].shuffle(lane_index());
+            self.inside.retain(|&(space, _), _| space != ALONG);
+        }
     }
 
     fn coordinates(&mut self, space: usize, distance: usize) -> Vec<Index> {

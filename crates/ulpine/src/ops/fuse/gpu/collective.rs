@@ -7,7 +7,7 @@ use super::addressing::Thread;
 use super::kernel::Cells;
 use super::lookback::Chain;
 use super::tile::Reach;
-use crate::expr::gpu::apply;
+use crate::expr::gpu::{apply, extreme};
 use crate::expr::program::{Action, Primitive, Step};
 use crate::ops::fuse::geometry::{ALONG, ROWS};
 
@@ -35,6 +35,9 @@ impl Combiner {
     }
 
     fn tree(self, leaves: &[Value]) -> Value {
+        if self.primitive != Primitive::Add && leaves[0].dtype().is_float() {
+            return extreme(self.primitive, leaves);
+        }
         match leaves.split_at(leaves.len().next_power_of_two() / 2) {
             ([], only) => only[0],
             (left, right) => self.both(self.tree(left), self.tree(right)),
@@ -70,10 +73,10 @@ impl Combiner {
 
     /// The total of a warp's shares of one row.
     fn warp_total(self, share: &Share, lane_bits: u32) -> Value {
-        let mut totals: Vec<_> = share.iter().map(|stretch| self.tree(stretch)).collect();
         if !self.is_ordered {
-            return self.climb(self.tree(&totals), lane_bits).0;
+            return self.climb(self.tree(&share.concat()), lane_bits).0;
         }
+        let mut totals: Vec<_> = share.iter().map(|stretch| self.tree(stretch)).collect();
         // Each exchange serves two stretches, one in each lane of a pair, until the low bits of a lane's index say
         // which stretch it is summing. That takes one shuffle for each stretch, where a climb takes five.
         let stretch_bits = totals.len() as u32 - 1;
@@ -114,12 +117,9 @@ impl Thread<'_> {
         }
     }
 
-    /// For each of `totals`, that of every warp that shares the row, in order.
-    fn gather(&self, totals: &[Value]) -> Vec<Vec<Value>> {
+    /// Publishes `totals`, and gives the function that reads the one of some number from every warp that shares the row.
+    fn gather(&self, totals: &[Value]) -> impl Fn(usize) -> Vec<Value> + use<> {
         let (tile, (lane_bits, warps)) = (&self.kernel.tile, self.sharing());
-        if warps == 1 {
-            return totals.iter().map(|&total| vec![total]).collect();
-        }
         // Lanes that hold different rows use different banks.
         let rows = tile.threads[ROWS] as u32;
         let (row_step, warp_step) = if tile.across { (1, rows) } else { (warps, 1) };
@@ -130,11 +130,12 @@ impl Thread<'_> {
             places.iter().zip(totals).for_each(|(place, &total)| place.at(own).store(total));
         });
         sync_block();
-        places.iter().map(|place| (0..warps).map(|warp| place.plus(warp * warp_step).load()).collect()).collect()
+        move |number| (0..warps).map(|warp| places[number].plus(warp * warp_step).load()).collect()
     }
 
     /// The results of a round of reductions, each given with its operand.
     pub(super) fn reduce(&mut self, round: &[(&Step, &Cells)], is_last: bool) -> Vec<Cells> {
+        self.forget_bounds();
         let tile = self.kernel.tile;
         let inside =
             Cells::from_fn([tile.steps, tile.vector], |step, element| self.is_inside(ALONG, step, element).untyped());
@@ -160,10 +161,12 @@ impl Thread<'_> {
                 totals.push(combiner.warp_total(share, self.sharing().0));
             }
         }
-        let mut totals: Vec<_> =
-            combiners.iter().zip(self.gather(&totals)).map(|(combiner, all)| combiner.tree(&all)).collect();
+        if self.sharing().1 > 1 {
+            let of_warps = self.gather(&totals);
+            totals = combiners.iter().enumerate().map(|(number, combiner)| combiner.tree(&of_warps(number))).collect();
+        }
         if tile.reach == Reach::Cluster {
-            totals = cluster_totals(&combiners, &totals, is_last);
+            totals = self.cluster_totals(&combiners, &totals, is_last);
         }
         let rows = totals.len() / round.len();
         totals.chunks(rows).map(|totals| Cells::of([1, rows], totals.to_vec())).collect()
@@ -176,11 +179,13 @@ impl Thread<'_> {
         let mut starts: Vec<_> = (0..shares.len()).map(|row| start.at(0, row)).collect();
         if warps > 1 {
             let totals: Vec<_> = shares.iter().map(|share| combiner.warp_total(share, lane_bits)).collect();
-            for (start, totals) in starts.iter_mut().zip(self.gather(&totals)) {
+            let of_warps = self.gather(&totals);
+            for (row, start) in starts.iter_mut().enumerate() {
                 if let (Some(chain), Reach::Chain(levels)) = (chain, tile.reach) {
-                    *start = chain.start_of(self.segment.cast(), combiner.tree(&totals), levels, combiner);
+                    *start = chain.start_of(self.segment.cast(), combiner.tree(&of_warps(row)), levels, combiner);
                 }
-                let (own, all) = (self.warp(), combiner.starts(&totals, *start));
+                // Reading them again is cheaper than the registers that would keep them through the chain.
+                let (own, all) = (self.warp(), combiner.starts(&of_warps(row), *start));
                 *start = (1..warps).fold(all[0], |chosen, warp| select(own.eq(warp), all[warp as usize], chosen));
             }
         }
@@ -198,24 +203,35 @@ impl Thread<'_> {
             if tile.across { results[element][0][step] } else { results[0][step][element] }
         })
     }
-}
 
-/// Combines each block's `totals` over the cluster.
-fn cluster_totals(combiners: &[Combiner], totals: &[Value], is_last: bool) -> Vec<Value> {
-    let places: Vec<_> = totals.iter().map(|total| shared_array_of("block_total", total.dtype(), 1)).collect();
-    when(thread_index().eq(0), || places.iter().zip(totals).for_each(|(place, &total)| place.store(total)));
-    sync_cluster_shared();
-    let most = target().cluster_blocks;
-    let rank = thread_index() % most;
-    let of_all = |(combiner, place): (&Combiner, &Shared<Untyped>)| {
-        let theirs = Var::new(combiner.identity);
-        when(rank.lt(cluster_blocks()), || theirs.set(place.in_block(rank).load()));
-        combiner.climb(theirs.get(), most - 1).0
-    };
-    let totals = combiners.iter().zip(&places).map(of_all).collect();
-    if is_last {
-        // No block may end while another still reads its memory.
+    /// Combines each block's `totals` over the cluster.
+    fn cluster_totals(&self, combiners: &[Combiner], totals: &[Value], is_last: bool) -> Vec<Value> {
+        let (tile, most) = (&self.kernel.tile, target().cluster_blocks);
+        let place = |total: &Value| {
+            shared_array_of("block_total", total.dtype(), tile.threads[ROWS] as u32).at(self.within[ROWS])
+        };
+        let places: Vec<_> = totals.iter().map(place).collect();
+        when(self.within[ALONG].eq(0), || places.iter().zip(totals).for_each(|(place, &total)| place.store(total)));
         sync_cluster_shared();
+
+        // A warp's lanes along a row share out the blocks, and each takes neighbours.
+        let lane_bits = self.sharing().0;
+        let readers = most.min(1 << lane_bits.count_ones());
+        let (first, reader_bits) =
+            (self.within[ALONG] % readers * (most / readers), (readers - 1) << lane_bits.trailing_zeros().min(31));
+        let of_all = |(combiner, place): (&Combiner, &Shared<Untyped>)| {
+            let of_block = |further: u32| {
+                let (rank, theirs) = (first + further, Var::new(combiner.identity));
+                when(rank.lt(cluster_blocks()), || theirs.set(place.in_block(rank).load()));
+                theirs.get()
+            };
+            combiner.climb(combiner.tree(&(0..most / readers).map(of_block).collect::<Vec<_>>()), reader_bits).0
+        };
+        let totals = combiners.iter().zip(&places).map(of_all).collect();
+        if is_last {
+            // No block may end while another still reads its memory.
+            sync_cluster_shared();
+        }
+        totals
     }
-    totals
 }

@@ -31,8 +31,12 @@ const EXAMPLES: &[Example] = &[
     ("argmax-f64", "argmax(a, 1)", DType::F64, &[&[4096, 100]]),
     ("softmax", "softmax(a)", DType::F32, &[&[4096, 4096]]),
     ("softmax-long", "softmax(a)", DType::F32, &[&[1024, 50304]]),
+    ("softmax-long-unaligned", "softmax(a)", DType::F32, &[&[1024, 50257]]),
+    ("softmax-long-unaligned-bf16", "softmax(a)", DType::BF16, &[&[1024, 200_001]]),
+    ("softmax-columns", "softmax(a, 0)", DType::F32, &[&[2000, 4096]]),
     ("layer-norm", LAYER_NORM, DType::F32, &[&[4096, 8192], &[8192], &[8192]]),
     ("cumsum", "cumsum(a)", DType::F32, &[&[1 << 28]]),
+    ("cumsum-f64", "cumsum(a)", DType::F64, &[&[1 << 26]]),
     ("cumsum-columns", "cumsum(a, 0)", DType::F32, &[&[256, 4096]]),
 ];
 

@@ -120,6 +120,9 @@ impl TileKernel {
         let reads_more = |step: &Step| matches!(step.action, Action::Load(..)) && step.extent == Extent::Element;
         let is_staggered = last_round > 0 && program.steps[last_round..].iter().any(reads_more);
         let window = if is_staggered { (8 / self.tile.vector).clamp(1, self.tile.steps) } else { self.tile.steps };
+        if !program.only_reduces() {
+            recorder.thread.forget_bounds();
+        }
         for first in (0..self.tile.steps).step_by(window) {
             recorder.thread.window = first..first + window;
             recorder.cells.truncate(last_round);

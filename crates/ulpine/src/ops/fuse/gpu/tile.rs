@@ -9,6 +9,9 @@ const ACCESS_BYTES: usize = 16;
 /// The most 4-byte elements in a thread. With their temporaries they fit 64 registers, so 1024 threads are resident.
 const HELD: usize = 32;
 
+/// Up to this many elements, a second launch takes longer than reducing them on a few multiprocessors.
+const ONE_LAUNCH: usize = 1 << 21;
+
 /// Each thread holds `steps` vectors of `vector` elements.
 ///
 /// Walking along rows, a vector's elements are neighbours in a row, a warp's vectors of one step are adjacent, and a
@@ -135,12 +138,20 @@ impl Tile {
     pub(super) fn choose(program: &Program, geometry: &Geometry, target: &Target) -> Tile {
         let burden = Burden::of(program, geometry);
         let (across, held) = (geometry.across, burden.held());
-        // Walking across, each element of a vector has its own entry in shared memory.
-        let limit = if program.rounds > 0 { held.min(2 * ACCESS_BYTES / burden.widest) } else { held };
-        let vector = vector_for(program, geometry, if across { ROWS } else { ALONG }, limit);
+        // Walking across, each element of a vector has its own loads of a transposed array, or entry in shared memory.
+        let limit = match (across, program.rounds) {
+            (true, 0) => held.min(4),
+            (false, 0) => held,
+            _ => held.min(2 * ACCESS_BYTES / burden.widest),
+        };
+        let mut vector = vector_for(program, geometry, if across { ROWS } else { ALONG }, limit);
+        if program.has_scan() && !across && vector == 2 && burden.widest == 8 {
+            // A scan's shuffles, and the registers that keep what they bring, are for each vector.
+            vector = 4;
+        }
         // Blocks that wait need others beside them to keep the memory busy, but no tile is worth spilling for.
         let resident_threads = match burden.instructions * burden.widest {
-            _ if program.has_scan() => 768 * 4 / burden.widest,
+            _ if program.has_scan() => 768 * 4 / if across { burden.widest } else { 4 },
             ..=600 => 1024,
             _ => 384,
         };
@@ -148,10 +159,14 @@ impl Tile {
         let tile =
             Tile { across, vector, steps: 1, threads: [1, 1], reach: Reach::Block, resident_threads, looks_ahead };
         let (counts, lanes) = ([ROWS, ALONG].map(|space| geometry.count(space).max(1)), target.lanes as usize);
+        // A row that is needed twice stays on the chip if it can.
+        let is_whole = !program.only_reduces() || counts[ROWS] * counts[ALONG] <= ONE_LAUNCH;
+        let most_blocks = if is_whole { target.cluster_blocks as usize } else { 0 };
         match (across, program.rounds) {
-            (true, _) => tile.across_rows(counts, held, lanes, program.rounds > 0),
+            (true, 0) => tile.turning(counts, &burden, lanes),
+            (true, _) => tile.across_rows(counts, held, lanes, if program.has_scan() { 0 } else { most_blocks }),
             (false, 0) => tile.elementwise(counts, &burden),
-            (false, _) => tile.along_rows(counts, held, program, target),
+            (false, _) => tile.along_rows(counts, held, program, lanes, most_blocks),
         }
     }
 
@@ -160,17 +175,29 @@ impl Tile {
         const THREADS: usize = 128;
         let most = if burden.instructions > 16 { 8 } else { 16 }.min(burden.held());
         let elements = (32 / burden.streamed_bytes.max(1).next_power_of_two()).clamp(4, most);
-        let steps = (elements / self.vector).max(1);
+        // Where arithmetic is the limit, a second vector halves the share of it that finding the addresses takes.
+        let least_steps = if self.looks_ahead && 2 * self.vector <= burden.held() { 2 } else { 1 };
+        let steps = (elements / self.vector).max(least_steps);
         let along =
             if rows == 1 { THREADS } else { length.div_ceil(self.vector * steps).next_power_of_two().min(THREADS) };
         Tile { steps, threads: [THREADS / along, along], ..self }
     }
 
-    fn along_rows(self, [_, length]: [usize; 2], held: usize, program: &Program, target: &Target) -> Tile {
-        let (lanes, vectors, most_steps) = (target.lanes as usize, length.div_ceil(self.vector), held / self.vector);
+    /// `most_blocks` may share a row as a cluster.
+    fn along_rows(
+        self,
+        [_, length]: [usize; 2],
+        held: usize,
+        program: &Program,
+        lanes: usize,
+        most_blocks: usize,
+    ) -> Tile {
+        let (vectors, most_steps) = (length.div_ceil(self.vector), held / self.vector);
         // Enough lanes for whole sectors come first; then half the registers; then more warps; then the rest.
         let line = (if program.only_reduces() { 16 } else { 32 } / self.vector).max(most_steps / 2);
         let mut steps = (vectors.next_power_of_two() / line).clamp(1, (most_steps / 2).max(1));
+        // Even in a short row a thread needs a few loads in flight. It can have as many steps as the row has lanes.
+        steps = steps.max((8 / self.vector).min(most_steps).min(1 << (vectors.next_power_of_two().ilog2() / 2)));
         if vectors > 256 * steps {
             steps = most_steps;
         }
@@ -185,39 +212,62 @@ impl Tile {
                 && program.steps.iter().filter_map(Step::slot).count() > 1
                 && program.rounds > 1;
             let resident_threads = self.resident_threads.min(if is_crowded { 768 } else { usize::MAX });
-            return Tile { steps, threads: [(128 / along).max(1), along], resident_threads, ..self };
+            // An H100 starts a block every 1.3 ns, in which its memory moves 4 KB.
+            let threads = (2048 / (steps * self.vector)).clamp(128, 512);
+            return Tile { steps, threads: [(threads / along).max(1), along], resident_threads, ..self };
         }
 
         let cut = |threads: usize, reach| Tile {
             steps,
             threads: [1, threads],
             reach,
-            looks_ahead: self.looks_ahead || reach != Reach::Block,
+            looks_ahead: self.looks_ahead || (reach != Reach::Block && !program.only_reduces()),
             ..self
         };
         if program.has_scan() {
             return cut(256, Reach::Chain(super::lookback::levels(needed.div_ceil(256))));
         }
-        // A row that is needed twice stays on the chip if it can. Smaller blocks overlap each other's phases better.
-        let cluster = target.cluster_blocks as usize;
-        match [256, 512, 1024]
-            .into_iter()
-            .find(|threads| needed <= threads * cluster)
-            .filter(|_| !program.only_reduces())
-        {
-            Some(threads) => cut(threads, if cluster > 1 { Reach::Cluster } else { Reach::Block }),
+        // Idle threads still run every instruction, and smaller blocks overlap each other's phases better.
+        let fitting = [256, 128, 512, 1024].into_iter().filter(|threads| needed <= threads * most_blocks);
+        match fitting.min_by_key(|&threads| needed.next_multiple_of(threads)) {
+            Some(threads) => cut(threads, if most_blocks > 1 { Reach::Cluster } else { Reach::Block }),
             None => cut(256, Reach::Block),
         }
     }
 
+    /// Elementwise work on arrays that are dense along different axes.
+    fn turning(self, counts: [usize; 2], burden: &Burden, lanes: usize) -> Tile {
+        let most = if burden.instructions > 16 { 16 } else { HELD }.min(burden.held());
+        let held = most.min(128 / burden.streamed_bytes.max(1).next_power_of_two());
+        // A small array is done soonest by many threads with little code.
+        let steps = if counts[ROWS] * counts[ALONG] <= 1 << 17 { 1 } else { (held / self.vector).clamp(2, 8) };
+        self.spread_across(counts, steps, if steps * self.vector < 16 { 256 } else { 128 }, 16, lanes)
+    }
+
+    /// The fewest threads that hold whole rows in a block, or else in a cluster of up to `most_blocks`.
+    fn across_rows(self, counts: [usize; 2], held: usize, lanes: usize, most_blocks: usize) -> Tile {
+        let [small, large] =
+            [256, 512].map(|threads| self.spread_across(counts, (held / self.vector).min(16), threads, threads, lanes));
+        let choices = [(small, 1), (large, 1), (small, most_blocks), (large, most_blocks)];
+        match choices.into_iter().find(|(tile, blocks)| counts[ALONG] <= tile.size()[ALONG] * blocks) {
+            Some((tile, blocks)) if blocks > 1 => Tile { reach: Reach::Cluster, ..tile },
+            Some((tile, _)) => tile,
+            None => small,
+        }
+    }
+
     /// Each row of the tile in memory is a whole cache line or more. What is left goes to length, for few partial sums.
-    fn across_rows(self, [rows, length]: [usize; 2], held: usize, lanes: usize, is_collective: bool) -> Tile {
-        let length = length.next_power_of_two();
-        let steps = (held / self.vector).min(if is_collective { 16 } else { 8 }).min(length);
-        let (wanted, line) = (rows.div_ceil(self.vector).next_power_of_two(), (32 / self.vector).max(8));
-        let (least, threads) =
-            (wanted.min(line), if is_collective && length / steps * line == 512 { 512 } else { 256 });
-        let along = (length / steps).min(threads / least).min(if is_collective { threads } else { 16 });
+    fn spread_across(
+        self,
+        [rows, length]: [usize; 2],
+        steps: usize,
+        threads: usize,
+        most_along: usize,
+        lanes: usize,
+    ) -> Tile {
+        let (length, wanted) = (length.next_power_of_two(), rows.div_ceil(self.vector).next_power_of_two());
+        let (steps, line) = (steps.min(length), (32 / self.vector).max(8));
+        let along = (length / steps).min(threads / wanted.min(line)).min(most_along);
         let over_rows = (threads / along).min(wanted).max(lanes.div_ceil(along));
         Tile { steps, threads: [over_rows, along], ..self }
     }
@@ -231,6 +281,16 @@ impl Tile {
     /// Tiles over the rows, and along each.
     pub(super) fn blocks(&self, geometry: &Geometry) -> [usize; 2] {
         [ROWS, ALONG].map(|space| geometry.count(space).div_ceil(self.size()[space]).max(1))
+    }
+
+    /// How many of a vector's elements of this size one access can move.
+    pub(super) fn per_access(&self, element_bytes: usize) -> usize {
+        self.vector.min(ACCESS_BYTES / element_bytes.max(1))
+    }
+
+    /// The space that block numbers run through first.
+    pub(super) fn fastest_blocks(&self) -> usize {
+        if self.reach == Reach::Cluster { ALONG } else { self.vector_space() }
     }
 
     /// The space in which a vector's elements are neighbours.

@@ -2,7 +2,7 @@
 
 use ulpine_kernel::prelude::*;
 
-use super::addressing::{Pattern, Spacing, Thread};
+use super::addressing::{Addressing, Pattern, Spacing, Thread};
 use super::kernel::Cells;
 use crate::expr::program::{Extent, Store};
 use crate::expr::types::computed;
@@ -95,6 +95,10 @@ impl Thread<'_> {
         [steps, if addressing.spacing == Spacing::Same { 1 } else { tile.vector }]
     }
 
+    fn run(&self, slot: usize) -> usize {
+        self.array(slot).addressing.run.min(self.window.len())
+    }
+
     /// For each access of a step: its address, and for each of its elements whether that is inside `spaces`.
     fn accesses(
         &mut self,
@@ -104,7 +108,8 @@ impl Thread<'_> {
         spaces: &[usize],
     ) -> Vec<(Global<Untyped>, Vec<Val<bool>>)> {
         let (elements, is_ragged) = (self.variety(slot)[1], self.kernel.is_ragged);
-        let together = if self.array(slot).addressing.spacing == Spacing::Adjacent { elements } else { 1 };
+        let is_adjacent = self.array(slot).addressing.spacing == Spacing::Adjacent;
+        let together = if is_adjacent { self.kernel.tile.per_access(dtype.size()) } else { 1 };
         let access = |first: usize| {
             let (offset, fixed) = self.offset(slot, step, first);
             let address = self.array(slot).first.cast_pointer_to(dtype).at(offset);
@@ -125,24 +130,26 @@ impl Thread<'_> {
     pub(super) fn load(&mut self, arrays: &[(usize, DType)]) -> Vec<Cells> {
         let mut vectors: Vec<Vec<Vector>> = Vec::new();
         for &(slot, dtype) in arrays {
-            let patterns = self.array(slot).addressing.patterns;
+            let (Addressing { patterns, .. }, run) = (self.array(slot).addressing, self.run(slot));
             let spaces: Vec<_> =
                 [ROWS, ALONG].into_iter().filter(|&space| patterns[space] != Pattern::Constant).collect();
-            let accesses = self
-                .window
-                .clone()
-                .take(self.variety(slot)[0])
-                .flat_map(|step| self.accesses(slot, dtype, step, &spaces));
-            vectors.push(accesses.map(|(first, inside)| Vector::start_loading(first, inside)).collect());
+            let steps = self.window.clone().take(self.variety(slot)[0]).step_by(run);
+            let accesses = steps.flat_map(|step| self.accesses(slot, dtype, step, &spaces));
+            vectors.push(accesses.map(|(first, inside)| Vector::start_loading(first, inside.repeat(run))).collect());
         }
         self.prefetch(arrays);
-        let cuttable = || vectors.iter().flatten().filter(|vector| self.kernel.is_ragged && vector.inside.len() > 1);
+        let is_adjacent =
+            |slot: usize| self.kernel.is_ragged && self.array(slot).addressing.spacing == Spacing::Adjacent;
+        let cuttable =
+            || arrays.iter().zip(&vectors).filter(|((slot, _), _)| is_adjacent(*slot)).flat_map(|(_, all)| all);
         match cuttable().map(|vector| Vector::is_cut(&vector.inside)).reduce(|any, one| any | one) {
             Some(any) if self.window.len() > 1 => when(any, || cuttable().for_each(Vector::load_if_cut)),
             _ => cuttable().for_each(Vector::load_if_cut),
         }
         let cells = |(&(slot, _), vectors): (&(usize, DType), &Vec<Vector>)| {
-            Cells::of(self.variety(slot), vectors.iter().flat_map(Vector::values).collect())
+            let (values, run) = (vectors.iter().flat_map(Vector::values).collect::<Vec<_>>(), self.run(slot));
+            let variety @ [_, elements] = self.variety(slot);
+            Cells::from_fn(variety, |step, element| values[(step / run * elements + element) * run + step % run])
         };
         arrays.iter().zip(&vectors).map(cells).collect()
     }
@@ -170,7 +177,8 @@ impl Thread<'_> {
         let spaces = if is_per_row { &[ROWS][..] } else { &[ROWS, ALONG] };
         for step in if is_per_row { 0..1 } else { self.window.clone() } {
             for (number, (to, inside)) in self.accesses(store.slot, store.dtype, step, spaces).into_iter().enumerate() {
-                let values: Vec<_> = (0..inside.len()).map(|element| cells.at(step, number + element)).collect();
+                let values: Vec<_> =
+                    (0..inside.len()).map(|element| cells.at(step, number * inside.len() + element)).collect();
                 let last = inside.len() - 1;
                 let one_by_one = || {
                     for element in 0..last {
