@@ -1,23 +1,19 @@
 //! The threads that CPU operations run on.
-//!
-//! Rayon's global pool hangs in a forked child, which inherits its bookkeeping but none of its threads. So each process
-//! builds a pool of its own, and never touches one that it inherited.
+
+mod pool;
 
 use std::cell::Cell;
 use std::env;
 use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use pool::Pool;
 
 use crate::{Error, Result};
 
 const VARIABLE: &str = "ULPINE_THREADS";
 const MAX_THREADS: usize = 1024;
-/// How long the caller polls for its helpers before it sleeps: about what being woken would cost.
-const POLL: Duration = Duration::from_micros(100);
 
 thread_local! {
     static SCOPED: Cell<Option<NonZeroUsize>> = const { Cell::new(None) };
@@ -74,7 +70,7 @@ pub(crate) struct Threads(usize);
 impl Threads {
     /// As many threads as are allowed and can each be given `grain` of the `work`, both in any one unit.
     ///
-    /// A grain should take about 30 microseconds, the cost of waking a thread.
+    /// A grain should take about 15 microseconds, a few times what offering it to another thread costs.
     pub(crate) fn for_work(work: usize, grain: usize) -> Result<Self> {
         Ok(Self(thread_count()?.min(work / grain).max(1)))
     }
@@ -96,62 +92,8 @@ impl Threads {
         }
         let tasks = Mutex::new(tasks.fuse());
         let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-        run_workers(workers, &|worker| std::iter::from_fn(next).for_each(|task| run(worker, task)));
+        Pool::current().run(workers, &|worker| std::iter::from_fn(next).for_each(|task| run(worker, task)));
     }
-}
-
-fn run_workers(workers: usize, work: &(dyn Fn(usize) + Sync)) {
-    // Where the system refuses more threads, the caller takes every task.
-    let Some(pool) = pool(workers - 1) else { return work(0) };
-    let running = &AtomicUsize::new(workers - 1);
-    pool.in_place_scope(|scope| {
-        for worker in 1..workers {
-            scope.spawn(move |_| {
-                work(worker);
-                running.fetch_sub(1, Ordering::Relaxed);
-            });
-        }
-        work(0);
-        let finished = Instant::now();
-        while running.load(Ordering::Relaxed) > 0 && finished.elapsed() < POLL {
-            std::thread::yield_now();
-        }
-    });
-}
-
-struct Process {
-    id: u32,
-    pool: Mutex<Option<Arc<ThreadPool>>>,
-}
-
-impl Process {
-    /// This process's state, found without a lock: one held during a fork would stay locked in the child for good.
-    fn current() -> &'static Self {
-        static CURRENT: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
-        let id = std::process::id();
-        loop {
-            let seen = CURRENT.load(Ordering::Acquire);
-            // SAFETY: the pointer is null or comes from a box that is never freed.
-            if let Some(process) = unsafe { seen.as_ref() }.filter(|process| process.id == id) {
-                return process;
-            }
-            let fresh = Box::into_raw(Box::new(Self { id, pool: Mutex::new(None) }));
-            if CURRENT.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                // SAFETY: another thread came first, so this box was never shared.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
-        }
-    }
-}
-
-/// A pool of at least `helpers` threads.
-fn pool(helpers: usize) -> Option<Arc<ThreadPool>> {
-    let mut pool = Process::current().pool.lock().unwrap_or_else(PoisonError::into_inner);
-    if pool.as_ref().is_none_or(|pool| pool.current_num_threads() < helpers) {
-        let builder = ThreadPoolBuilder::new().num_threads(helpers).thread_name(|index| format!("ulpine-{index}"));
-        *pool = Some(Arc::new(builder.build().ok()?));
-    }
-    pool.clone()
 }
 
 #[cfg(test)]
@@ -192,11 +134,24 @@ mod tests {
         assert_eq!(runs, [1; 1000]);
     }
 
+    #[test]
+    fn a_panic_on_any_thread_reaches_the_caller_and_spares_the_pool() {
+        for victim in 0..2 {
+            let barrier = Barrier::new(2);
+            let run = |worker, _| {
+                barrier.wait();
+                assert_ne!(worker, victim);
+            };
+            assert!(std::panic::catch_unwind(|| Threads(2).for_each_on_worker(0..2, run)).is_err());
+        }
+        meet(2);
+    }
+
     #[cfg(unix)]
     #[test]
     fn a_child_forked_while_the_pool_is_locked_gets_its_own_threads() {
         meet(2);
-        let held = Process::current().pool.lock().unwrap();
+        let held = Pool::current().board();
         // SAFETY: the child runs only the code under test, and exits without returning to the harness.
         let child = unsafe { libc::fork() };
         if child == 0 {

@@ -1,0 +1,148 @@
+//! The helper threads of one process.
+//!
+//! A forked child inherits a pool's bookkeeping but none of its threads. So each process has a pool of its own, and never
+//! touches one that it inherited.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// How long a thread polls before it sleeps. Being woken takes as long as a small job, and jobs come in runs.
+const POLL: Duration = Duration::from_micros(200);
+
+type Work<'a> = &'a (dyn Fn(usize) + Sync);
+
+struct Job {
+    /// It lasts only until no offer of the job is open or running.
+    work: Work<'static>,
+    unfinished: AtomicUsize,
+    caller: Thread,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+#[derive(Default)]
+pub(super) struct Board {
+    /// Jobs that want a helper, with the number that it gets.
+    offers: VecDeque<(Arc<Job>, usize)>,
+    helpers: usize,
+    asleep: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Pool {
+    process: u32,
+    board: Mutex<Board>,
+    /// How many offers there are, for helpers to poll.
+    offered: AtomicUsize,
+    alarm: Condvar,
+}
+
+/// Whether `is_ready` came true soon.
+fn poll(is_ready: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !is_ready() {
+        if start.elapsed() > POLL {
+            return false;
+        }
+        thread::yield_now();
+    }
+    true
+}
+
+impl Pool {
+    /// This process's pool, found without a lock: one held during a fork would stay locked in the child for good.
+    pub(super) fn current() -> &'static Pool {
+        static CURRENT: AtomicPtr<Pool> = AtomicPtr::new(std::ptr::null_mut());
+        let process = std::process::id();
+        loop {
+            let seen = CURRENT.load(Ordering::Acquire);
+            // SAFETY: the pointer is null or comes from a box that is never freed.
+            if let Some(pool) = unsafe { seen.as_ref() }.filter(|pool| pool.process == process) {
+                return pool;
+            }
+            let fresh = Box::into_raw(Box::new(Pool { process, ..Pool::default() }));
+            if CURRENT.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                // SAFETY: another thread came first, so this box was never shared.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+
+    pub(super) fn board(&self) -> MutexGuard<'_, Board> {
+        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Calls `work(0)`, and offers each other number below `workers` to a helper meanwhile. An offer that has not been
+    /// taken by then is withdrawn, so a busy machine never makes the caller wait for a thread to start.
+    pub(super) fn run(&'static self, workers: usize, work: Work) {
+        let job = Arc::new(Job {
+            // SAFETY: this function does not return or unwind until every offer is withdrawn or finished.
+            work: unsafe { std::mem::transmute::<Work, Work<'static>>(work) },
+            unfinished: AtomicUsize::new(workers - 1),
+            caller: thread::current(),
+            panic: Mutex::new(None),
+        });
+        let mut board = self.board();
+        // Where the system refuses more threads, there are just fewer.
+        while board.helpers < workers - 1
+            && thread::Builder::new().name(format!("ulpine-{}", board.helpers)).spawn(|| self.help()).is_ok()
+        {
+            board.helpers += 1;
+        }
+        board.offers.extend((1..workers).map(|worker| (job.clone(), worker)));
+        self.offered.store(board.offers.len(), Ordering::Relaxed);
+        let (asleep, wanted) = (board.asleep, board.offers.len());
+        drop(board);
+        match asleep {
+            0 => {}
+            _ if wanted >= asleep => self.alarm.notify_all(),
+            _ => (0..wanted).for_each(|_| self.alarm.notify_one()),
+        }
+
+        job.work_as(0);
+        let mut board = self.board();
+        let before = board.offers.len();
+        board.offers.retain(|(other, _)| !Arc::ptr_eq(other, &job));
+        self.offered.store(board.offers.len(), Ordering::Relaxed);
+        job.unfinished.fetch_sub(before - board.offers.len(), Ordering::Relaxed);
+        drop(board);
+        let is_finished = || job.unfinished.load(Ordering::Acquire) == 0;
+        while !poll(is_finished) {
+            thread::park();
+        }
+        if let Some(panic) = job.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            resume_unwind(panic);
+        }
+    }
+
+    fn help(&self) {
+        loop {
+            let is_wanted = poll(|| self.offered.load(Ordering::Relaxed) > 0);
+            let mut board = self.board();
+            if !is_wanted && board.offers.is_empty() {
+                board.asleep += 1;
+                board = self.alarm.wait(board).unwrap_or_else(PoisonError::into_inner);
+                board.asleep -= 1;
+            }
+            let Some((job, worker)) = board.offers.pop_front() else { continue };
+            self.offered.store(board.offers.len(), Ordering::Relaxed);
+            drop(board);
+            job.work_as(worker);
+            if job.unfinished.fetch_sub(1, Ordering::Release) == 1 {
+                job.caller.unpark();
+            }
+        }
+    }
+}
+
+impl Job {
+    fn work_as(&self, worker: usize) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (self.work)(worker))) {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+        }
+    }
+}
