@@ -5,11 +5,13 @@ use std::cell::RefCell;
 use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
+use ulpine::device::{REUSED_BYTES, ask_for_huge_pages};
 use ulpine::policy::{Policy, Settings};
 use ulpine::{Array, DType, Device, Error, View, ViewMut};
 
 use super::dlpack::{Memory, Place};
 use super::library::{Held, Library};
+use super::reuse::with_reused_memory;
 use super::tensor::needs_gradient;
 use crate::error::{Result, require};
 
@@ -142,8 +144,15 @@ impl<'py> Call<'py> {
         if let Some(out) = out {
             return Ok((out.clone(), self.borrow_to_write("out", out)?));
         }
-        let array = self.first_held.library.empty(&self.first, self.first_held.memory.place, shape, dtype)?;
+        let (library, place) = (&self.first_held.library, self.first_held.memory.place);
+        let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        let make = || library.empty(&self.first, place, shape, dtype);
+        let is_large = place == Place::Host && bytes >= REUSED_BYTES;
+        let array = if is_large { with_reused_memory(self.first.py(), make)? } else { make() }?;
         let held = Held::new(&array, "result")?;
+        if place == Place::Host {
+            ask_for_huge_pages(held.memory.address, bytes);
+        }
         let Memory { place, dtype: made, .. } = held.memory;
         require!(
             made == dtype && place == self.first_held.memory.place && held.memory.shape() == shape,

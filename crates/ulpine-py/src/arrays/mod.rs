@@ -3,6 +3,7 @@
 mod call;
 mod dlpack;
 mod library;
+mod reuse;
 mod tensor;
 
 pub(crate) use call::Call;

@@ -1,13 +1,14 @@
 //! Memory that we own, and its ordering between streams.
 
-use std::alloc;
 use std::any::Any;
 use std::sync::{Mutex, PoisonError};
 
 use smallvec::SmallVec;
 
+use super::host::HostMemory;
 use super::{Device, Queue};
-use crate::{Error, Result};
+use crate::Result;
+use crate::simd::LINE_BYTES;
 
 /// Device memory from someone else's allocator.
 pub struct Allocation {
@@ -41,7 +42,7 @@ pub(crate) struct Buffer {
 
 enum Memory {
     Empty,
-    Host(alloc::Layout),
+    Host(#[expect(dead_code, reason = "it is held to be freed")] HostMemory),
     Gpu { bytes: usize, home: Queue, foreign: Option<Box<dyn Any + Send + Sync>>, users: Mutex<Users> },
 }
 
@@ -49,21 +50,6 @@ enum Memory {
 struct Users {
     writer: Queue,
     readers: SmallVec<[Queue; 1]>,
-}
-
-/// A cache line, which is also the widest CPU vector.
-const HOST_ALIGNMENT: usize = 64;
-
-/// Asks for huge pages inside a new allocation, whose first touch otherwise costs more than most operations on it.
-#[cfg(target_os = "linux")]
-fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let before = start.addr().wrapping_neg() % HUGE_PAGE;
-    let inside = bytes.saturating_sub(before) / HUGE_PAGE * HUGE_PAGE;
-    if inside > 0 {
-        // SAFETY: the range is within the allocation, and advice changes no contents. A refusal leaves small pages.
-        unsafe { libc::madvise(start.add(before).cast(), inside, libc::MADV_HUGEPAGE) };
-    }
 }
 
 impl Buffer {
@@ -75,23 +61,14 @@ impl Buffer {
     }
 
     fn empty() -> Buffer {
-        Buffer { address: HOST_ALIGNMENT as u64, memory: Memory::Empty }
+        Buffer { address: LINE_BYTES as u64, memory: Memory::Empty }
     }
 
     fn on_host(bytes: usize) -> Result<Buffer> {
         if bytes == 0 {
             return Ok(Buffer::empty());
         }
-        let refused = || Error::OutOfMemory(format!("cpu has no room for {bytes} more bytes"));
-        let layout = alloc::Layout::from_size_align(bytes, HOST_ALIGNMENT).map_err(|_| refused())?;
-        // SAFETY: the size is not 0.
-        let pointer = unsafe { alloc::alloc(layout) };
-        if pointer.is_null() {
-            return Err(refused());
-        }
-        #[cfg(target_os = "linux")]
-        ask_for_huge_pages(pointer, bytes);
-        Ok(Buffer { address: pointer.expose_provenance() as u64, memory: Memory::Host(layout) })
+        HostMemory::new(bytes).map(|memory| Buffer { address: memory.address(), memory: Memory::Host(memory) })
     }
 
     /// Memory for work on `queue`. Dropping it right after queueing that work is sound.
@@ -131,9 +108,7 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         match &self.memory {
-            Memory::Empty => {}
-            // SAFETY: `on_host` allocated this address with this layout.
-            Memory::Host(layout) => unsafe { alloc::dealloc(self.address as *mut u8, *layout) },
+            Memory::Empty | Memory::Host(_) => {}
             Memory::Gpu { bytes, home, foreign, .. } => {
                 let freed = self.order(home, Use::Write).and_then(|()| match foreign {
                     Some(_) => Ok(()),
