@@ -77,6 +77,9 @@ pub(crate) enum Action {
     Apply(Primitive),
     /// Combines a row by `Add`, `Min` or `Max`: neighbours in pairs, then neighbouring pairs, and so on.
     Reduce(Primitive),
+    /// The `u64` index along a row of the first element at which `Reduce` by `Min` or `Max` finds its result; or the
+    /// second operand there, if there is one. Only the CPU has it.
+    Locate(Primitive),
     /// The second operand, plus the first's sum over the elements before this one. That sum is taken as whole
     /// subtrees of `Reduce`'s tree, which are added largest first.
     Scan,
@@ -93,7 +96,7 @@ pub(crate) struct Step {
 impl Step {
     /// Whether it needs other elements than its own.
     pub(crate) fn is_collective(&self) -> bool {
-        matches!(self.action, Action::Reduce(_) | Action::Scan)
+        matches!(self.action, Action::Reduce(_) | Action::Locate(_) | Action::Scan)
     }
 
     /// Whether this collective step rounds, so that the order in which it combines values shows.
@@ -168,6 +171,10 @@ impl Program {
         self.steps.iter().any(|step| step.action == Action::Scan)
     }
 
+    pub(crate) fn locates(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step.action, Action::Locate(_)))
+    }
+
     /// Whether all that it writes comes from one round of reductions, so that it never needs an element twice.
     pub(crate) fn only_reduces(&self) -> bool {
         self.rounds == 1 && self.stores.iter().all(|store| store.extent == Extent::Row)
@@ -238,6 +245,11 @@ impl Builder {
     pub(crate) fn reduce(&mut self, combine: Primitive, operand: Value) -> Value {
         let (action, operands) = (Action::Reduce(combine), SmallVec::from_slice(&[operand]));
         self.push(Step { action, operands, dtype: self.dtype(operand), extent: Extent::Row })
+    }
+
+    pub(crate) fn locate(&mut self, extreme: Primitive, operand: Value, positions: Option<Value>) -> Value {
+        let operands = [operand].into_iter().chain(positions).collect();
+        self.push(Step { action: Action::Locate(extreme), operands, dtype: DType::U64, extent: Extent::Row })
     }
 
     /// A scan from `start`, or from nothing.

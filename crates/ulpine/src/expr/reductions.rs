@@ -47,6 +47,13 @@ impl Builder {
         self.widen(first, DType::I64)
     }
 
+    /// [`arg_extreme`](Self::arg_extreme) for the CPU, which finds an extreme and then searches the cache for it.
+    pub(crate) fn located_extreme(&mut self, x: Value, greatest: bool) -> Value {
+        let number = self.numeric(x);
+        let first = self.locate(if greatest { Max } else { Min }, number, None);
+        self.widen(first, DType::I64)
+    }
+
     fn numeric(&mut self, x: Value) -> Value {
         if self.dtype(x) == DType::Bool { self.widen(x, DType::U32) } else { x }
     }

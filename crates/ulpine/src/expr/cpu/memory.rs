@@ -1,94 +1,96 @@
-//! Moving runs between an array's strided elements and values of their computed type.
+//! Loops between the types that arrays hold and those that they are computed in, and casts between the latter.
 
-use half::slice::HalfFloatSliceExt;
+use std::hint::select_unpredictable as choose;
 
+use super::{Loop, Runs, each, put};
+use crate::simd::{narrow_halves, on_level, widen_halves};
 use crate::{DType, bf16, f16};
 
-/// Moves `len` elements, `stride` apart from `address` on, to or from the values at `values`.
-///
+/// Makes any byte but 0 a 1.
+pub(crate) fn normalise() -> Loop {
+    each!(|x: u8| x.min(1))
+}
+
+/// Between a type and its computed one, in either direction; or a copy.
+pub(crate) fn conversion(from: DType, to: DType) -> Loop {
+    macro_rules! halves {
+        ($convert:ident::<$half:ty>) => {
+            // SAFETY: `Loop`'s contract.
+            |runs| on_level!(runs.level, simd => unsafe {
+                $convert::<_, $half>(simd, runs.operands[0].cast(), runs.out.cast(), runs.len)
+            })
+        };
+    }
+    match (from, to) {
+        _ if from == to => match from.size() {
+            1 => copy::<1>,
+            2 => copy::<2>,
+            4 => copy::<4>,
+            _ => copy::<8>,
+        },
+        (DType::I8, _) => each!(|x: i8| i32::from(x)),
+        (DType::U8, _) => each!(|x: u8| u32::from(x)),
+        (DType::I16, _) => each!(|x: i16| i32::from(x)),
+        (DType::U16, _) => each!(|x: u16| u32::from(x)),
+        (DType::F16, _) => halves!(widen_halves::<f16>),
+        (DType::BF16, _) => halves!(widen_halves::<bf16>),
+        (_, DType::F16) => halves!(narrow_halves::<f16>),
+        (_, DType::BF16) => halves!(narrow_halves::<bf16>),
+        (_, DType::I16 | DType::U16) => each!(|x: u32| x as u16),
+        _ => each!(|x: u32| x as u8),
+    }
+}
+
 /// # Safety
-/// Both are valid for that, and do not overlap.
-pub(crate) type Mover = unsafe fn(values: *mut u8, address: u64, stride: isize, len: usize);
+/// As for [`Loop`].
+unsafe fn copy<const WIDTH: usize>(runs: &Runs) {
+    // SAFETY: the caller's promise.
+    unsafe { runs.out.copy_from_nonoverlapping(runs.operands[0], runs.len * WIDTH) }
+}
 
-/// # Safety
-/// As for [`Mover`], with a stride for each side.
-#[inline(always)]
-unsafe fn convert<A, B>(to: (*mut B, isize), from: (*const A, isize), len: usize, change: impl Fn(A) -> B) {
-    // SAFETY: the caller's promise. The common strides have loops of their own, so that those are vectorised.
-    unsafe {
-        match (to.1, from.1) {
-            (1, 1) => (0..len).for_each(|i| to.0.add(i).write(change(from.0.add(i).read()))),
-            (1, 0) => (0..len).for_each(|i| to.0.add(i).write(change(from.0.read()))),
-            _ => (0..len as isize).for_each(|i| to.0.offset(i * to.1).write(change(from.0.offset(i * from.1).read()))),
-        }
+/// As `as` converts, between computed types.
+pub(super) fn cast(from: DType, to: DType) -> Loop {
+    /// The compiler does not vectorise `as` from a float to an integer.
+    macro_rules! saturating {
+        ($from:ty, $to:ty) => {
+            each!(|x: $from| {
+                let (low, high) = (x <= <$to>::MIN as $from, x >= <$to>::MAX as $from);
+                // SAFETY: what is converted is inside the range.
+                let inside: $to = unsafe { choose(low | high | x.is_nan(), 0.0, x).to_int_unchecked() };
+                choose(low, <$to>::MIN, choose(high, <$to>::MAX, inside))
+            })
+        };
     }
-}
-
-macro_rules! read {
-    ($change:expr) => {
-        // SAFETY: `Mover`'s contract.
-        |values, address, stride, len| unsafe {
-            convert((values.cast(), 1), (address as *const _, stride), len, $change)
-        }
-    };
-}
-
-macro_rules! write {
-    ($change:expr) => {
-        // SAFETY: `Mover`'s contract.
-        |values, address, stride, len| unsafe { convert((address as *mut _, stride), (values.cast(), 1), len, $change) }
-    };
-}
-
-/// Reads an array of `dtype`.
-pub(crate) fn reader(dtype: DType) -> Mover {
-    match dtype {
-        DType::Bool => read!(|x: u8| u32::from(x != 0)),
-        DType::I8 => read!(|x: i8| i32::from(x)),
-        DType::U8 => read!(|x: u8| u32::from(x)),
-        DType::I16 => read!(|x: i16| i32::from(x)),
-        DType::U16 => read!(|x: u16| u32::from(x)),
-        DType::F16 => read_f16,
-        DType::BF16 => read!(|x: u16| u32::from(x) << 16),
-        DType::I32 | DType::U32 | DType::F32 => read!(|x: u32| x),
-        DType::I64 | DType::U64 | DType::F64 => read!(|x: u64| x),
+    macro_rules! of_float {
+        ($from:ty, $other:ty) => {
+            match to {
+                DType::I32 => saturating!($from, i32),
+                DType::U32 => saturating!($from, u32),
+                DType::I64 => saturating!($from, i64),
+                DType::U64 => saturating!($from, u64),
+                _ => each!(|x: $from| x as $other),
+            }
+        };
     }
-}
-
-/// Writes an array of `dtype`.
-pub(crate) fn writer(dtype: DType) -> Mover {
-    match dtype {
-        DType::Bool | DType::I8 | DType::U8 => write!(|x: u32| x as u8),
-        DType::I16 | DType::U16 => write!(|x: u32| x as u16),
-        DType::F16 => write_f16,
-        DType::BF16 => write!(bf16::from_f32),
-        DType::I32 | DType::U32 | DType::F32 => write!(|x: u32| x),
-        DType::I64 | DType::U64 | DType::F64 => write!(|x: u64| x),
+    macro_rules! of_integer {
+        ($from:ty, $other:ty) => {
+            match to {
+                DType::F32 => each!(|x: $from| x as f32),
+                DType::F64 => each!(|x: $from| x as f64),
+                _ if to.size() == from.size() => conversion(to, to),
+                _ => each!(|x: $from| x as $other),
+            }
+        };
     }
-}
-
-// Whole slices are converted by the processor's own instructions.
-
-unsafe fn read_f16(values: *mut u8, address: u64, stride: isize, len: usize) {
-    let (to, from) = (values.cast::<f32>(), address as *const f16);
-    // SAFETY: `Mover`'s contract; the slice that is written is initialised first.
-    unsafe {
-        if stride != 1 {
-            return convert((to, 1), (from, stride), len, f16::to_f32);
-        }
-        to.write_bytes(0, len);
-        std::slice::from_raw_parts(from, len).convert_to_f32_slice(std::slice::from_raw_parts_mut(to, len));
-    }
-}
-
-unsafe fn write_f16(values: *mut u8, address: u64, stride: isize, len: usize) {
-    let (to, from) = (address as *mut f16, values.cast::<f32>().cast_const());
-    // SAFETY: `Mover`'s contract; the slice that is written is initialised first.
-    unsafe {
-        if stride != 1 {
-            return convert((to, stride), (from, 1), len, f16::from_f32);
-        }
-        to.write_bytes(0, len);
-        std::slice::from_raw_parts_mut(to, len).convert_from_f32_slice(std::slice::from_raw_parts(from, len));
+    match from {
+        _ if from == to => conversion(to, to),
+        DType::F32 => of_float!(f32, f64),
+        DType::F64 => of_float!(f64, f32),
+        DType::I32 => of_integer!(i32, u64),
+        DType::U32 => of_integer!(u32, u64),
+        DType::I64 => of_integer!(i64, u32),
+        DType::U64 => of_integer!(u64, u32),
+        _ if matches!(to, DType::I32 | DType::U32) => conversion(DType::U8, to),
+        _ => of_integer!(u8, u64),
     }
 }

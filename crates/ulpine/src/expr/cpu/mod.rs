@@ -1,16 +1,17 @@
-//! Primitives as loops over short runs of values, which the compiler vectorises. A `bool` is a `u32` here.
+//! Primitives as loops over short runs of values, which the compiler vectorises. A `bool` is a byte, 0 or 1.
 
 mod library;
 mod memory;
 
+use std::hint::select_unpredictable as choose;
 use std::num::Wrapping;
 
-pub(crate) use memory::{Mover, reader, writer};
+pub(crate) use memory::{conversion, normalise};
 
 use super::math::{Bits, Portable, Real};
 use super::program::Primitive;
+use crate::DType;
 use crate::simd::{Level, on_level};
-use crate::{DType, bf16, f16};
 
 /// The runs that a loop works on.
 #[derive(Clone, Copy)]
@@ -27,13 +28,8 @@ pub(crate) struct Runs {
 /// Each run that it uses has `len` aligned values of its type, and `out` overlaps no other.
 pub(crate) type Loop = unsafe fn(&Runs);
 
-/// Bytes in a value of the computed type `dtype`.
-pub(crate) fn width(dtype: DType) -> usize {
-    dtype.size().max(4)
-}
-
 /// `each!(|a: f32, b: f32| a + b)` is a [`Loop`] for the best instruction set. With `plain` first, it is compiled only
-/// for the baseline, which suits operations that have no vector instruction or are rare.
+/// for the baseline, which suits operations that have no vector instruction.
 macro_rules! each {
     (plain |$($name:ident: $type:ty),*| $body:expr) => {
         (|runs: &Runs| each!(@loop runs, $($name: $type),*; $body)) as Loop
@@ -65,12 +61,12 @@ unsafe fn put<T>(out: *mut u8, index: usize, value: T) {
 }
 
 macro_rules! comparisons {
-    ($primitive:ident, $type:ty $(, $plain:ident)?) => {
+    ($primitive:ident, $type:ty) => {
         match $primitive {
-            Primitive::Eq => each!($($plain)? |a: $type, b: $type| u32::from(a == b)),
-            Primitive::Ne => each!($($plain)? |a: $type, b: $type| u32::from(a != b)),
-            Primitive::Lt => each!($($plain)? |a: $type, b: $type| u32::from(a < b)),
-            Primitive::Le => each!($($plain)? |a: $type, b: $type| u32::from(a <= b)),
+            Primitive::Eq => each!(|a: $type, b: $type| u8::from(a == b)),
+            Primitive::Ne => each!(|a: $type, b: $type| u8::from(a != b)),
+            Primitive::Lt => each!(|a: $type, b: $type| u8::from(a < b)),
+            Primitive::Le => each!(|a: $type, b: $type| u8::from(a <= b)),
             _ => return None,
         }
     };
@@ -106,16 +102,38 @@ macro_rules! floats {
 }
 floats! { of_f32 f32; of_f64 f64; }
 
-/// Where signed and unsigned integers agree, they share a loop.
+/// What integers of every width have. Where signed and unsigned ones agree, they share a loop.
 macro_rules! integers {
+    ($($name:ident $unsigned:ident $signed:ident;)*) => {$(
+        fn $name(primitive: Primitive, is_signed: bool) -> Option<Loop> {
+            Some(match (primitive, is_signed) {
+                (Primitive::Neg, _) => each!(|x: $unsigned| x.wrapping_neg()),
+                (Primitive::Add, _) => each!(|a: $unsigned, b: $unsigned| a.wrapping_add(b)),
+                (Primitive::Sub, _) => each!(|a: $unsigned, b: $unsigned| a.wrapping_sub(b)),
+                (Primitive::Mul, _) => each!(|a: $unsigned, b: $unsigned| a.wrapping_mul(b)),
+                (Primitive::Min, false) => each!(|a: $unsigned, b: $unsigned| a.min(b)),
+                (Primitive::Min, true) => each!(|a: $signed, b: $signed| a.min(b)),
+                (Primitive::Max, false) => each!(|a: $unsigned, b: $unsigned| a.max(b)),
+                (Primitive::Max, true) => each!(|a: $signed, b: $signed| a.max(b)),
+                (Primitive::And, _) => each!(|a: $unsigned, b: $unsigned| a & b),
+                (Primitive::Or, _) => each!(|a: $unsigned, b: $unsigned| a | b),
+                (Primitive::Xor, _) => each!(|a: $unsigned, b: $unsigned| a ^ b),
+                (Primitive::Select, _) => each!(|condition: u8, a: $unsigned, b: $unsigned| choose(condition != 0, a, b)),
+                (Primitive::Lt, true) => each!(|a: $signed, b: $signed| u8::from(a < b)),
+                (Primitive::Le, true) => each!(|a: $signed, b: $signed| u8::from(a <= b)),
+                _ => comparisons!(primitive, $unsigned),
+            })
+        }
+    )*};
+}
+integers! { of_8_bits u8 i8; of_16_bits u16 i16; of_32_bits u32 i32; of_64_bits u64 i64; }
+
+/// What only the integers that are computed in have.
+macro_rules! computed_integers {
     ($($name:ident $unsigned:ident $signed:ident $double:ident;)*) => {$(
         fn $name(primitive: Primitive, is_signed: bool) -> Option<Loop> {
             Some(match (primitive, is_signed) {
-                (Primitive::Neg, _) => each!(plain |x: $unsigned| x.wrapping_neg()),
-                (Primitive::Abs, _) => each!(plain |x: $signed| x.wrapping_abs()),
-                (Primitive::Add, _) => each!(|a: $unsigned, b: $unsigned| a.wrapping_add(b)),
-                (Primitive::Sub, _) => each!(plain |a: $unsigned, b: $unsigned| a.wrapping_sub(b)),
-                (Primitive::Mul, _) => each!(|a: $unsigned, b: $unsigned| a.wrapping_mul(b)),
+                (Primitive::Abs, _) => each!(|x: $signed| x.wrapping_abs()),
                 (Primitive::MulHigh, _) => {
                     each!(|a: $unsigned, b: $unsigned| (($double::from(a) * $double::from(b)) >> $unsigned::BITS) as $unsigned)
                 }
@@ -123,26 +141,16 @@ macro_rules! integers {
                 (Primitive::Div, true) => each!(plain |a: $signed, b: $signed| a / b),
                 (Primitive::Rem, false) => each!(plain |a: $unsigned, b: $unsigned| a % b),
                 (Primitive::Rem, true) => each!(plain |a: $signed, b: $signed| a % b),
-                (Primitive::Min, false) => each!(|a: $unsigned, b: $unsigned| a.min(b)),
-                (Primitive::Min, true) => each!(|a: $signed, b: $signed| a.min(b)),
-                (Primitive::Max, false) => each!(plain |a: $unsigned, b: $unsigned| a.max(b)),
-                (Primitive::Max, true) => each!(|a: $signed, b: $signed| a.max(b)),
-                (Primitive::And, _) => each!(plain |a: $unsigned, b: $unsigned| a & b),
-                (Primitive::Or, _) => each!(|a: $unsigned, b: $unsigned| a | b),
-                (Primitive::Xor, _) => each!(|a: $unsigned, b: $unsigned| a ^ b),
                 (Primitive::Shl, _) => each!(|x: $unsigned, places: u32| x.wrapping_shl(places)),
                 (Primitive::Shr, false) => each!(|x: $unsigned, places: u32| x.wrapping_shr(places)),
-                (Primitive::Shr, true) => each!(plain |x: $signed, places: u32| x.wrapping_shr(places)),
+                (Primitive::Shr, true) => each!(|x: $signed, places: u32| x.wrapping_shr(places)),
                 (Primitive::Power, _) => each!(plain |x: $unsigned, n: $unsigned| power(x.into(), n.into()) as $unsigned),
-                (Primitive::Select, _) => each!(|condition: u32, a: $unsigned, b: $unsigned| if condition != 0 { a } else { b }),
-                (Primitive::Reinterpret, _) => each!(plain |x: $unsigned| x),
-                (_, false) => comparisons!(primitive, $unsigned, plain),
-                (_, true) => comparisons!(primitive, $signed, plain),
+                _ => return None,
             })
         }
     )*};
 }
-integers! { of_32_bits u32 i32 u64; of_64_bits u64 i64 u128; }
+computed_integers! { of_computed_32_bits u32 i32 u64; of_computed_64_bits u64 i64 u128; }
 
 fn power(mut square: u64, mut exponent: u64) -> u64 {
     let mut result = 1u64;
@@ -151,41 +159,6 @@ fn power(mut square: u64, mut exponent: u64) -> u64 {
         (square, exponent) = (square.wrapping_mul(square), exponent >> 1);
     }
     result
-}
-
-#[allow(clippy::unnecessary_cast, reason = "the table has a diagonal")]
-fn cast(from: DType, to: DType) -> Loop {
-    macro_rules! from {
-        ($from:ty) => {
-            match to {
-                DType::I32 => each!(plain |x: $from| x as i32),
-                DType::I64 => each!(plain |x: $from| x as i64),
-                DType::U64 => each!(|x: $from| x as u64),
-                DType::F32 => each!(plain |x: $from| x as f32),
-                DType::F64 => each!(plain |x: $from| x as f64),
-                _ => each!(plain |x: $from| x as u32),
-            }
-        };
-    }
-    match from {
-        DType::I32 => from!(i32),
-        DType::I64 => from!(i64),
-        DType::U64 => from!(u64),
-        DType::F32 => from!(f32),
-        DType::F64 => from!(f64),
-        _ => from!(u32),
-    }
-}
-
-fn narrow(to: DType) -> Loop {
-    match to {
-        DType::I8 => each!(plain |x: i32| i32::from(x as i8)),
-        DType::U8 => each!(plain |x: u32| u32::from(x as u8)),
-        DType::I16 => each!(plain |x: i32| i32::from(x as i16)),
-        DType::U16 => each!(plain |x: u32| u32::from(x as u16)),
-        DType::F16 => each!(plain |x: f32| f16::from_f32(x).to_f32()),
-        _ => each!(plain |x: f32| bf16::from_f32(x).to_f32()),
-    }
 }
 
 fn portable(function: Portable) -> Loop {
@@ -199,18 +172,45 @@ fn portable(function: Portable) -> Loop {
     table!(Exp, Decay, Log, Tanh, Sigmoid, Erf, Erfc, Gelu)
 }
 
+/// The loop for `second(first(a, b), c)` in `dtype`, or with `c` on the left if `is_swapped`. It rounds twice, as two
+/// loops would, but passes nothing through memory.
+pub(crate) fn loop_of_pair([first, second]: [Primitive; 2], is_swapped: bool, dtype: DType) -> Option<Loop> {
+    macro_rules! ending {
+        ($float:ty, $first:tt) => {
+            match second {
+                Primitive::Add => each!(|a: $float, b: $float, c: $float| (a $first b) + c),
+                Primitive::Sub if is_swapped => each!(|a: $float, b: $float, c: $float| c - (a $first b)),
+                Primitive::Sub => each!(|a: $float, b: $float, c: $float| (a $first b) - c),
+                Primitive::Mul => each!(|a: $float, b: $float, c: $float| (a $first b) * c),
+                _ => return None,
+            }
+        };
+    }
+    Some(match (first, dtype) {
+        (Primitive::Add, DType::F32) => ending!(f32, +),
+        (Primitive::Sub, DType::F32) => ending!(f32, -),
+        (Primitive::Mul, DType::F32) => ending!(f32, *),
+        (Primitive::Add, DType::F64) => ending!(f64, +),
+        (Primitive::Sub, DType::F64) => ending!(f64, -),
+        (Primitive::Mul, DType::F64) => ending!(f64, *),
+        _ => return None,
+    })
+}
+
 /// The loop for `primitive` from a first operand of `from` to a result of `to`, if it is defined for them.
 pub(crate) fn loop_of(primitive: Primitive, from: DType, to: DType) -> Option<Loop> {
-    let by_width = |dtype: DType| match width(dtype) {
-        4 => of_32_bits(primitive, dtype.is_signed()),
-        _ => of_64_bits(primitive, dtype.is_signed()),
+    let by_width = |dtype: DType| match (dtype.size(), dtype.is_signed()) {
+        (1, is_signed) => of_8_bits(primitive, is_signed),
+        (2, is_signed) => of_16_bits(primitive, is_signed),
+        (4, is_signed) => of_32_bits(primitive, is_signed).or(of_computed_32_bits(primitive, is_signed)),
+        (_, is_signed) => of_64_bits(primitive, is_signed).or(of_computed_64_bits(primitive, is_signed)),
     };
     match primitive {
-        Primitive::Cast => Some(cast(from, to)),
-        Primitive::Narrow(to) => Some(narrow(to)),
+        Primitive::Cast => Some(memory::cast(from, to)),
+        Primitive::Reinterpret => Some(conversion(to, to)),
         Primitive::Portable(function) => Some(portable(function)),
         Primitive::Library(function) => Some(library::loop_of(function, to)),
-        Primitive::Select | Primitive::Reinterpret => by_width(to),
+        Primitive::Select => by_width(to),
         _ if from == DType::F32 => of_f32(primitive),
         _ if from == DType::F64 => of_f64(primitive),
         _ => by_width(from),
@@ -243,7 +243,7 @@ impl Real for f32 {
 
     #[inline(always)]
     fn choose(condition: bool, if_true: f32, if_false: f32) -> f32 {
-        std::hint::select_unpredictable(condition, if_true, if_false)
+        choose(condition, if_true, if_false)
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ mod addressing;
 mod cpu;
 mod flat;
 mod plan;
+mod rectangle;
 #[cfg(test)]
 mod tests;
 mod tiled;
@@ -12,6 +13,7 @@ use std::ops::Range;
 
 use flat::Flat;
 use plan::Plan;
+pub(crate) use rectangle::{Grid, copy_rectangle};
 use tiled::Tiled;
 
 use super::registry::Listed;

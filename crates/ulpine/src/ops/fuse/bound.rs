@@ -41,20 +41,23 @@ impl Arg<'_> {
 
     /// How a call on `device` takes this argument.
     pub(super) fn input(&self, device: &Device, name: &str) -> Result<Input> {
+        let on_cpu = device.queue().is_none();
         match self {
-            Arg::Number(number) => {
-                Ok(Input { facts: Facts { of: Type::of_number(*number), shape: SmallVec::new() }, by_value: true })
-            }
+            Arg::Number(number) => Ok(Input {
+                facts: Facts { of: Type::of_number(*number), shape: SmallVec::new() },
+                by_value: true,
+                on_cpu: false,
+            }),
             Arg::Array(array) => {
                 let by_value = array.shape().is_empty() && array.device().queue().is_none() && device.queue().is_some();
                 if !by_value {
                     device.require_same(array.device(), name)?;
                 }
-                Ok(Input { facts: Facts::of_array(array.dtype(), array.shape()), by_value })
+                Ok(Input { facts: Facts::of_array(array.dtype(), array.shape()), by_value, on_cpu })
             }
             Arg::Packed(Right { values, .. }) => {
                 device.require_same(&values.device, name)?;
-                Ok(Input { facts: Facts::of_array(values.dtype, values.shape()), by_value: false })
+                Ok(Input { facts: Facts::of_array(values.dtype, values.shape()), by_value: false, on_cpu })
             }
             Arg::Out(_) => Err(Error::Value(format!("`{name}` is an `Arg::Out`, which only `Fused::run_into` takes"))),
         }
@@ -206,7 +209,7 @@ impl<'a> Bound<'a> {
                     continue;
                 }
             };
-            let Some(geometry) = stage.geometry(array, ordered) else { continue };
+            let Some(geometry) = stage.geometry(array, ordered || pass.program.locates()) else { continue };
             // SAFETY: every array has the shape and type that its slot was planned for, and is ordered with the stream.
             // An output overlaps no other, and no input but element for element in the last stage.
             unsafe {

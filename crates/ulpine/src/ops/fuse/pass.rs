@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 
 use super::cpu::Script;
 use super::geometry::{Geometry, ROWS};
-use crate::Result;
 use crate::device::Buffer;
 use crate::expr::program::{Action, Builder, Extent, Primitive, Program, Step, Store, Value};
+use crate::{DType, Result};
 
 /// A program, with what has been derived from it.
 pub(super) struct Pass {
@@ -20,6 +20,8 @@ pub(super) struct Pass {
 
 /// A program's first round of collective steps, as passes over segments. They use slots after the program's own.
 struct Split {
+    /// Of each step's result, and then of the extreme that each `Locate` among them finds.
+    types: Vec<DType>,
     /// Writes each step's result for each segment.
     partial: Pass,
     /// Combines those into a value for each row, or for a scan into each segment's start. `None` if `rest` does it.
@@ -39,6 +41,9 @@ pub(super) struct Cut {
 pub(super) trait Engine {
     /// How work is shared out.
     type Tile;
+
+    /// Restates the geometry in a way that suits the device, and changes no result.
+    fn arrange(&self, _program: &Program, _geometry: &mut Geometry) {}
 
     fn tile(&self, program: &Program, geometry: &Geometry) -> (Self::Tile, Option<Cut>);
 
@@ -63,6 +68,7 @@ pub(super) unsafe fn run<E: Engine>(engine: &E, pass: &Pass, mut geometry: Geome
         // SAFETY: the caller's promise.
         unsafe { run(engine, pass, head) }?;
     }
+    engine.arrange(program, &mut geometry);
     let (tile, cut) = engine.tile(program, &geometry);
     // SAFETY: the caller's promise.
     let Some(Cut { segments, across }) = cut else { return unsafe { engine.launch(pass, &geometry, &tile) } };
@@ -70,9 +76,9 @@ pub(super) unsafe fn run<E: Engine>(engine: &E, pass: &Pass, mut geometry: Geome
     let split = pass.split.get_or_init(|| Box::new(Split::of(program)));
     let mut scratch = Vec::new();
     let mut add_slots = |geometry: &mut Geometry, segments: usize| {
-        program.steps[program.first_round()].iter().try_for_each(|step| {
-            let (address, memory) = engine.scratch(geometry.count(ROWS) * segments * step.dtype.size())?;
-            geometry.operands.push(geometry.per_segment(address, step.dtype, segments, across));
+        split.types.iter().try_for_each(|&dtype| {
+            let (address, memory) = engine.scratch(geometry.count(ROWS) * segments * dtype.size())?;
+            geometry.operands.push(geometry.per_segment(address, dtype, segments, across));
             scratch.extend(memory);
             Ok::<_, crate::Error>(())
         })
@@ -100,14 +106,18 @@ impl Pass {
     }
 }
 
-/// A copy of `program`'s steps, in which `replace` makes each one of the first round, given its number and operand.
-fn rewritten(program: &Program, mut replace: impl FnMut(&mut Builder, usize, Value) -> Value) -> (Builder, Vec<Value>) {
+/// A copy of `program`'s steps, in which `replace` makes each one of the first round, given its number and operands.
+fn rewritten(
+    program: &Program,
+    mut replace: impl FnMut(&mut Builder, usize, &[Value]) -> Value,
+) -> (Builder, Vec<Value>) {
     let (mut builder, mut values, first) = (Builder::default(), Vec::<Value>::new(), program.first_round());
     for (index, step) in program.steps.iter().enumerate() {
+        let step = Step { operands: step.operands.iter().map(|&operand| values[operand]).collect(), ..*step };
         values.push(if first.contains(&index) {
-            replace(&mut builder, index - first.start, values[step.operands[0]])
+            replace(&mut builder, index - first.start, &step.operands)
         } else {
-            builder.push(Step { operands: step.operands.iter().map(|&operand| values[operand]).collect(), ..*step })
+            builder.push(step)
         });
     }
     (builder, values)
@@ -116,7 +126,11 @@ fn rewritten(program: &Program, mut replace: impl FnMut(&mut Builder, usize, Val
 impl Split {
     fn of(program: &Program) -> Split {
         let steps = &program.steps[program.first_round()];
-        let (partials, combined, end) = (program.slots, program.slots + steps.len(), program.slots + 2 * steps.len());
+        let locates = |step: &&Step| matches!(step.action, Action::Locate(_));
+        let extremes = steps.iter().filter(locates).map(|step| &program.steps[step.operands[0]]);
+        let types: Vec<DType> = steps.iter().chain(extremes).map(|step| step.dtype).collect();
+        let extreme_of = |number: usize| steps.len() + steps[..number].iter().filter(locates).count();
+        let (partials, combined, end) = (program.slots, program.slots + types.len(), program.slots + 2 * types.len());
         let combiner =
             |number: usize| if let Action::Reduce(combine) = steps[number].action { combine } else { Primitive::Add };
         let store = |builder: &mut Builder, slot, value| {
@@ -126,11 +140,26 @@ impl Split {
         };
         let over_partials = |builder: &mut Builder, number: usize| {
             let partial = builder.load(partials + number, steps[number].dtype, Extent::Element);
-            if program.has_scan() { builder.scan(partial, None) } else { builder.reduce(combiner(number), partial) }
+            match steps[number].action {
+                Action::Scan => builder.scan(partial, None),
+                Action::Locate(extreme) => {
+                    let extremes =
+                        builder.load(partials + extreme_of(number), types[extreme_of(number)], Extent::Element);
+                    builder.locate(extreme, extremes, Some(partial))
+                }
+                _ => builder.reduce(combiner(number), partial),
+            }
         };
 
-        let (partial, _) = rewritten(program, |builder, number, operand| {
-            let value = builder.reduce(combiner(number), operand);
+        let (partial, _) = rewritten(program, |builder, number, operands| {
+            let value = match steps[number].action {
+                Action::Locate(extreme) => {
+                    let found = builder.reduce(extreme, operands[0]);
+                    store(builder, partials + extreme_of(number), found);
+                    builder.locate(extreme, operands[0], operands.get(1).copied())
+                }
+                _ => builder.reduce(combiner(number), operands[0]),
+            };
             store(builder, partials + number, value)
         });
         let combine = (!program.only_reduces()).then(|| {
@@ -140,15 +169,15 @@ impl Split {
             });
             Pass::new(builder.finish(end))
         });
-        let (mut rest, values) = rewritten(program, |builder, number, operand| {
+        let (mut rest, values) = rewritten(program, |builder, number, operands| {
             if combine.is_none() {
                 return over_partials(builder, number);
             }
             let value = builder.load(combined + number, steps[number].dtype, Extent::Row);
-            if program.has_scan() { builder.scan(operand, Some(value)) } else { value }
+            if program.has_scan() { builder.scan(operands[0], Some(value)) } else { value }
         });
         program.stores.iter().for_each(|store| rest.store(Store { value: values[store.value], ..*store }));
         let rest = Pass::new(rest.finish(if combine.is_some() { end } else { combined }));
-        Split { partial: Pass::new(partial.finish(combined)), combine, rest }
+        Split { types, partial: Pass::new(partial.finish(combined)), combine, rest }
     }
 }

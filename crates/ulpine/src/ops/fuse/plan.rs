@@ -29,6 +29,8 @@ pub(super) struct Input {
     pub facts: Facts,
     /// Whether it is read on the host and passed as a scalar.
     pub by_value: bool,
+    /// Whether it is an array of a call on the CPU.
+    pub on_cpu: bool,
 }
 
 #[derive(Default)]
@@ -135,7 +137,8 @@ impl Plan {
             by_value: inputs.iter().map(|input| input.by_value).collect(),
             ..Plan::default()
         };
-        let mut planner = Planner { graph, facts: &facts, plan, temporary_of: HashMap::new() };
+        let on_cpu = inputs.iter().any(|input| input.on_cpu);
+        let mut planner = Planner { graph, on_cpu, facts: &facts, plan, temporary_of: HashMap::new() };
 
         // Outputs with a reduction come first, so that a plain one of the same shape can join their stage.
         let mut outputs: Vec<_> = graph.outputs.iter().map(|&vertex| planner.home_of(vertex)).enumerate().collect();
@@ -184,6 +187,7 @@ struct Target {
 
 struct Planner<'a> {
     graph: &'a Graph,
+    on_cpu: bool,
     facts: &'a [Facts],
     plan: Plan,
     temporary_of: HashMap<(usize, DType), usize>,
@@ -414,11 +418,20 @@ impl Planner<'_> {
                 let count = draft.scalar(Scalar::Count(count), DType::U64);
                 draft.builder.mean(x, count)
             }
+            // Locating takes several axes in row-major order, which would change the bits of a sum beside it.
+            Reduction::ArgMin | Reduction::ArgMax if self.on_cpu && (along.count_ones() == 1 || !self.has_sums()) => {
+                draft.builder.located_extreme(x, reduction == Reduction::ArgMax)
+            }
             Reduction::ArgMin | Reduction::ArgMax => {
                 let position = draft.counter(&without(&draft.domain.shape, !along, true), Frame::Whole)?;
                 draft.builder.arg_extreme(x, reduction == Reduction::ArgMax, position, count)
             }
         })
+    }
+
+    fn has_sums(&self) -> bool {
+        let mut operations = self.graph.vertices.iter().map(|vertex| &vertex.operation);
+        operations.any(|operation| matches!(operation, Operation::Reduce(Reduction::Sum | Reduction::Mean, _)))
     }
 
     fn read_back(&mut self, draft: &mut Draft, vertex: usize, dtype: DType, frame: Frame) -> Result<Value> {

@@ -6,7 +6,7 @@ use std::fmt;
 
 use super::copy::copy_raw;
 use super::indices::{MAX_BOUND, Rule, Unchecked, download, group_unchecked, require_no_capture, zeroed_words};
-use super::sparse::{Gathered, Rows, Terms, begin};
+use super::sparse::{Gathered, Rows, Terms, begin, scatter_values};
 use crate::access::Writable;
 use crate::array::RawArray;
 use crate::error::ensure;
@@ -155,6 +155,11 @@ impl IndexAdd {
         let device = &target.device;
         let (unchecked, level) = (Unchecked::new("index", index, device)?, device.policy(self.settings)?.determinism);
         check(target, unchecked.len(), source)?;
+        let is_single = target.shape()[1..].iter().all(|&size| size == 1);
+        if device.queue().is_none() && is_single && target.shape()[0] <= MAX_BOUND {
+            let fault = scatter_values([target, index, source], self.alpha)?.map_or(0, |position| !(position as u32));
+            return unchecked.verdict(Rule::Below(target.shape()[0]), fault);
+        }
         // Single values travel with their indices through the sort, which is cheaper than fetching each afterwards.
         let travels =
             source.layout.len() == index.layout.len() && source.layout.is_row_major() && !source.dtype.is_half();

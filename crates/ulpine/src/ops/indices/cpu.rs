@@ -24,33 +24,45 @@ pub(crate) unsafe fn elements_mut<T: bytemuck::Pod>(array: &RawArray) -> &mut [T
     unsafe { slice::from_raw_parts_mut(array.address as *mut T, array.layout.len()) }
 }
 
+/// Calls `visit` with each position and its index, of which a negative one is huge. Gives the first that it refuses.
+#[inline(always)]
+pub(crate) fn for_each_index(indices: &RawArray, mut visit: impl FnMut(usize, usize) -> bool) -> Option<usize> {
+    let (first, stride, len) = (indices.address, indices.layout.strides()[0] as isize, indices.layout.len());
+    macro_rules! of {
+        ($type:ty) => {
+            (0..len).find(|&at| {
+                // SAFETY: it is an element of `indices`.
+                let index = unsafe { (first as *const $type).offset(at as isize * stride).read() };
+                !visit(at, index as usize)
+            })
+        };
+    }
+    match indices.dtype {
+        DType::I32 => of!(i32),
+        DType::U32 => of!(u32),
+        _ => of!(u64),
+    }
+}
+
 pub(super) fn narrow(indices: &RawArray, rule: Rule, out: &RawArray, faults: &RawArray, place: usize) {
     // SAFETY: `out` and `faults` are the caller's new vectors of `u32`.
     let (out, fault) = unsafe { (elements_mut::<u32>(out), &mut elements_mut::<u32>(faults)[place]) };
-    let (stride, last) = (indices.layout.strides()[0], out.len().wrapping_sub(1));
-    let mut previous = 0;
-    for (position, out) in out.iter_mut().enumerate() {
-        let address = indices.address_of(position as i64 * stride);
-        // SAFETY: it is an element of `indices`. A negative one becomes huge.
-        let index = unsafe {
-            match indices.dtype {
-                DType::I32 => *(address as *const i32) as usize,
-                DType::U32 => *(address as *const u32) as usize,
-                _ => *(address as *const u64) as usize,
-            }
-        };
-        let is_valid = match rule {
-            Rule::Below(bound) => index < bound,
-            Rule::Offsets(entries) => {
-                (previous..=entries).contains(&index)
-                    && (position > 0 || index == 0)
-                    && (position < last || index == entries)
-            }
-        };
-        if !is_valid {
-            *fault = (*fault).max(!(position as u32));
-        }
-        (*out, previous) = (if is_valid { index as u32 } else { 0 }, index);
+    let (last, mut previous) = (out.len().wrapping_sub(1), 0);
+    let refused = match rule {
+        Rule::Below(bound) => for_each_index(indices, |position, index| {
+            out[position] = index as u32;
+            index < bound
+        }),
+        Rule::Offsets(entries) => for_each_index(indices, |position, index| {
+            out[position] = index as u32;
+            (std::mem::replace(&mut previous, index)..=entries).contains(&index)
+                && (position > 0 || index == 0)
+                && (position < last || index == entries)
+        }),
+    };
+    if let Some(position) = refused {
+        out[position..].fill(0);
+        *fault = (*fault).max(!(position as u32));
     }
 }
 

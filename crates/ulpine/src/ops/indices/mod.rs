@@ -6,7 +6,7 @@ mod cpu;
 mod maps;
 pub(crate) mod radix;
 
-pub(crate) use cpu::{elements, elements_mut};
+pub(crate) use cpu::{elements, elements_mut, for_each_index};
 pub(crate) use maps::{THREADS, bisect, item_index, launch_over};
 use ulpine_kernel::Target;
 

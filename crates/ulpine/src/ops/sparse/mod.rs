@@ -18,6 +18,7 @@ mod spmm;
 mod spmv;
 mod tiles;
 
+pub(crate) use cpu::scatter_values;
 pub use matrix::{Csr, Sparse};
 pub use product::SparseMatmul;
 pub(crate) use product::begin;

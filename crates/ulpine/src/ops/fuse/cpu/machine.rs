@@ -2,87 +2,57 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Tile;
-use super::script::{Access, Line, Script, Work};
-use super::tree::{self, Forest, fill};
-use crate::expr::cpu::Runs;
+use super::forest::Forest;
+use super::lines::{Line, Work};
+use super::script::{Script, Sweep, Task};
+use super::sweep::{CHUNK_BYTES, FAR_CHUNK_BYTES, Locals, Port};
+use super::tile::{Piece, Tile};
 use crate::expr::program::Extent;
-use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
-use crate::simd::{LINE_BYTES, Level, prefetch};
+use crate::ops::copy::{Grid, copy_rectangle};
+use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, ROWS};
+use crate::simd::{LINE_BYTES, Level};
 
-/// Arrays of this many elements are taken to come from memory.
-const UNCACHED: usize = 1 << 19;
-/// Values that a loop takes between two bursts of prefetches.
-const BURST: usize = 256;
-
-/// Some rows, and a stretch of each.
-#[derive(Clone, Copy)]
-pub(super) struct Piece {
-    pub start: [usize; 2],
-    pub size: [usize; 2],
-    pub segment: usize,
-}
+/// Arrays of this many bytes are taken to come from memory.
+const UNCACHED_BYTES: usize = 4 << 20;
+/// Runs that a fold takes: for its operand, and for its own levels.
+const FOLD_RUNS: usize = 2;
+/// Bytes of the widest value.
+const WIDEST: usize = size_of::<u64>();
 
 pub(super) struct Machine<'a> {
     script: &'a Script,
     geometry: &'a Geometry,
     scalars: &'a [u64],
-    across: bool,
-    level: Level,
-    room: *mut u8,
-    run_bytes: usize,
-    /// Whether some output is also an input, so that no array may stand in for a run.
+    tile: &'a Tile,
+    locals: Locals,
+    /// A value for each uniform line.
+    cells: *mut u64,
+    runs: *mut u8,
+    /// Whether some output is also an input, so that it is written only when a chunk has been read.
     in_place: bool,
-    /// Where each line's values are.
-    values: SmallVec<[*mut u8; 32]>,
-    /// The arrays that are walked straight through, if they are too large for the caches.
-    streams: SmallVec<[&'a Operand; 5]>,
+    /// Where each line's values are, with a stride for each space.
+    values: SmallVec<[Grid; 16]>,
 }
 
-/// How far the next piece has been prefetched.
-struct Ahead {
-    /// The first element that has not.
-    next: usize,
-    /// Values times weights that have been computed, and not yet spent on prefetches.
-    work: usize,
+/// Room for `bytes`. The spare cache lines take a vector that is stored past the end, and keep neighbours from starting
+/// in the same cache set.
+fn padded(bytes: usize) -> usize {
+    bytes.next_multiple_of(LINE_BYTES) + 5 * LINE_BYTES
 }
 
-/// Five cache lines more keep runs from starting in the same cache set.
 fn run_bytes(tile: &Tile) -> usize {
-    (tile.capacity() * size_of::<u64>()).next_multiple_of(LINE_BYTES) + 5 * LINE_BYTES
+    padded(tile.capacity() * WIDEST)
 }
 
-/// Calls `visit(offset, done, len)` for each stretch of the fastest axis among `len` positions from `start`.
-fn stretches(sizes: &[usize], strides: &[i64], start: usize, len: usize, mut visit: impl FnMut(i64, usize, usize)) {
-    if len == 0 {
-        return;
-    }
-    if sizes.len() == 1 {
-        return visit(start as i64 * strides[0], 0, len);
-    }
-    let mut place: PerAxis<usize> =
-        sizes.iter().scan(start, |rest, size| Some(std::mem::replace(rest, *rest / size) % size)).collect();
-    let mut offset: i64 = place.iter().zip(strides).map(|(&index, stride)| index as i64 * stride).sum();
-    let mut done = 0;
-    while done < len {
-        let stretch = (sizes[0] - place[0]).min(len - done);
-        visit(offset, done, stretch);
-        done += stretch;
-        offset -= std::mem::take(&mut place[0]) as i64 * strides[0];
-        for axis in 1..sizes.len() {
-            (place[axis], offset) = (place[axis] + 1, offset + strides[axis]);
-            if place[axis] < sizes[axis] {
-                break;
-            }
-            offset -= std::mem::take(&mut place[axis]) as i64 * strides[axis];
-        }
-    }
+fn local_bytes(tile: &Tile) -> usize {
+    padded(CHUNK_BYTES.min(tile.capacity() * WIDEST))
 }
 
 impl<'a> Machine<'a> {
     /// The bytes that one machine needs.
     pub(super) fn room(script: &Script, tile: &Tile) -> usize {
-        (script.runs + tree::RUNS) * run_bytes(tile)
+        let runs = script.runs + if tile.has_folds { FOLD_RUNS } else { 0 };
+        padded(script.lines.len() * WIDEST) + script.locals * local_bytes(tile) + runs * run_bytes(tile)
     }
 
     /// # Safety
@@ -92,192 +62,237 @@ impl<'a> Machine<'a> {
         script: &'a Script,
         geometry: &'a Geometry,
         scalars: &'a [u64],
-        tile: &Tile,
+        tile: &'a Tile,
         room: *mut u8,
     ) -> Self {
-        let addresses = |stores: bool| {
-            script.lines.iter().filter_map(move |line| match line.work {
-                Work::Load(access) if !stores => Some(geometry.operands[access.slot].address),
-                Work::Store(access) if stores => Some(geometry.operands[access.slot].address),
-                _ => None,
-            })
-        };
-        let slots = script.lines.iter().filter_map(|line| match line.work {
-            Work::Load(access) | Work::Store(access) => Some(&geometry.operands[access.slot]),
-            _ => None,
-        });
-        let is_large = !tile.across && geometry.count(ROWS) * geometry.count(ALONG) >= UNCACHED;
-        let streams = slots.filter(|operand| is_large && geometry.is_dense(operand)).collect();
-        let in_place = addresses(true).any(|out| addresses(false).any(|input| input == out));
-        let (values, level, run_bytes) = (smallvec![room; script.lines.len()], Level::new(), run_bytes(tile));
-        let mut machine = Machine {
-            script,
-            geometry,
-            scalars,
-            across: tile.across,
-            level,
-            room,
-            run_bytes,
-            in_place,
-            values,
-            streams,
-        };
-        // SAFETY: the caller's promise; fixed lines touch only the room, and arrays of one element.
-        unsafe { machine.run_lines(&Piece { start: [0, 0], size: tile.size, segment: 0 }, true) };
+        let address = |slot: usize| geometry.operands[slot].address;
+        let is_read =
+            |out: u64| script.lines.iter().any(|line| matches!(line.work, Work::Load(slot) if address(slot) == out));
+        let in_place = script.lines.iter().filter_map(|line| line.store).any(|slot| is_read(address(slot)));
+        let first = room.wrapping_add(padded(script.lines.len() * WIDEST));
+        let locals = Locals { level: Level::new(), first, bytes: local_bytes(tile) };
+        let runs = first.wrapping_add(script.locals * locals.bytes);
+        let values = smallvec![Grid::row_major(room, 0); script.lines.len()];
+        let mut machine =
+            Machine { script, geometry, scalars, tile, locals, cells: room.cast(), runs, in_place, values };
+        // SAFETY: the caller's promise; uniform lines touch only the room, and arrays of one element.
+        unsafe { machine.run_tasks(&script.tasks[0], &Piece::SINGLE) };
         machine
     }
 
     /// # Safety
-    /// The piece is inside the geometry and no larger than the tile, and nothing else writes it meanwhile.
-    pub(super) unsafe fn run(&mut self, piece: &Piece) {
+    /// The pieces are inside the geometry and no larger than the tile, and nothing else writes them meanwhile.
+    pub(super) unsafe fn run(&mut self, pieces: impl Iterator<Item = Piece>) {
         // SAFETY: the caller's promise.
-        unsafe { self.run_lines(piece, false) }
+        pieces.for_each(|piece| unsafe { self.run_tasks(&self.script.tasks[1], &piece) });
     }
 
-    unsafe fn run_lines(&mut self, piece: &Piece, fixed: bool) {
-        let len = piece.size[ROWS] * piece.size[ALONG];
-        let next = piece.start[ROWS] * self.geometry.count(ALONG) + piece.start[ALONG] + len;
-        let mut ahead = Ahead { next, work: 0 };
-        for (index, line) in self.script.lines.iter().enumerate().filter(|(_, line)| line.is_fixed == fixed) {
+    unsafe fn run_tasks(&mut self, tasks: &[Task], piece: &Piece) {
+        for task in tasks {
             // SAFETY: the caller's promise, and a line's operands come before it.
-            self.values[index] = unsafe { self.run_line(line, piece, &mut ahead) };
-        }
-    }
-
-    /// Prefetches the share of the next piece that `work` earns. Each loop touches few arrays, and only for a moment,
-    /// so without this the memory would be idle for most of a piece's time.
-    fn look_ahead(&self, ahead: &mut Ahead, work: usize) {
-        const STEP: usize = LINE_BYTES;
-        ahead.work += work;
-        while !self.streams.is_empty() && ahead.work >= STEP * self.script.weight {
-            for operand in &self.streams {
-                let first = operand.address_of(ahead.next as i64) as *const u8;
-                (0..operand.element_bytes).for_each(|line| prefetch(first.wrapping_add(line * LINE_BYTES)));
+            unsafe {
+                match *task {
+                    Task::Line(line) => self.values[line] = self.run_line(line, piece),
+                    Task::Sweep(ref sweep) => self.run_sweep(sweep, &piece.part(sweep.extent)),
+                }
             }
-            (ahead.next, ahead.work) = (ahead.next + STEP, ahead.work - STEP * self.script.weight);
         }
     }
 
-    fn run_at(&self, run: usize) -> *mut u8 {
-        self.room.wrapping_add(run * self.run_bytes)
+    /// The spaces of the slower and the faster index among values of `extent`.
+    fn order(&self, extent: Extent) -> [usize; 2] {
+        if self.tile.across || extent == Extent::Row { [ALONG, ROWS] } else { [ROWS, ALONG] }
+    }
+
+    /// `grid`, whose strides are by space, with its strides in that order.
+    fn ordered(&self, grid: Grid, extent: Extent) -> Grid {
+        Grid { strides: self.order(extent).map(|space| grid.strides[space]), ..grid }
+    }
+
+    /// A piece's values with no gaps, in the run of this number.
+    fn in_run(&self, run: usize, extent: Extent, piece: &Piece) -> Grid {
+        let strides = match extent {
+            Extent::Element if self.tile.across => [1, piece.size[ROWS] as isize],
+            Extent::Element => [piece.size[ALONG] as isize, 1],
+            _ => [1, 0],
+        };
+        Grid { pointer: self.runs.wrapping_add(run * run_bytes(self.tile)), strides }
+    }
+
+    fn own_place(&self, line: usize, piece: &Piece) -> Grid {
+        match self.script.lines[line].extent {
+            Extent::Uniform => Grid { pointer: self.cells.wrapping_add(line).cast(), strides: [0, 0] },
+            extent => self.in_run(self.script.run_of[line], extent, piece),
+        }
     }
 
     /// Gives the place of the line's values.
-    unsafe fn run_line(&self, line: &Line, piece: &Piece, ahead: &mut Ahead) -> *mut u8 {
-        let (own, operands) = (self.run_at(line.run), line.operands.map(|operand| self.values[operand].cast_const()));
-        let [rows, length] = piece.size;
-        let part = match line.extent {
-            Extent::Uniform => Piece { start: [0, 0], size: [1, 1], segment: 0 },
-            Extent::Row => Piece { start: [piece.start[ROWS], 0], size: [rows, 1], segment: piece.segment },
-            Extent::Element => *piece,
-        };
-        let len = part.size[ROWS] * part.size[ALONG];
-        let forest = |combine, identity| {
-            let (trees, lanes) = if self.across { (1, rows) } else { (rows, 1) };
-            let scratch = std::array::from_fn(|index| self.run_at(self.script.runs + index));
-            Forest { level: self.level, combine, identity, width: line.width, trees, leaves: length, lanes, scratch }
-        };
-        // SAFETY: each run has room for a piece of 8-byte values, a line's run is none of its operands', and the piece's
-        // elements are valid in every array.
+    unsafe fn run_line(&self, index: usize, piece: &Piece) -> Grid {
+        let line = &self.script.lines[index];
+        let (own, part) = (self.own_place(index, piece), piece.part(line.extent));
+        // SAFETY: each run has room for a piece of the widest values, a line's run is none of its operands', and the
+        // piece's elements are valid in every array.
         unsafe {
+            // In this order of bytes, a narrow value is the start of the word.
+            let put = |bits: u64| own.pointer.cast::<u64>().write(bits.to_le());
             match line.work {
-                Work::Constant(bits) => fill(own, 1, line.width, bits),
-                Work::Scalar(index) => fill(own, 1, line.width, self.scalars[index]),
-                Work::Load(access) => match self.in_array(access.slot, &part).filter(|_| access.is_computed) {
+                Work::Constant(bits) => put(bits),
+                Work::Scalar(index) => put(self.scalars[index]),
+                Work::Load(slot) => match self.in_array(slot, line.extent, &part) {
                     Some(values) => return values,
-                    None => self.transfer(access, &part, own, line.width),
+                    None => self.transfer(slot, line, &part, own, |run, array| [run, array]),
                 },
-                Work::Offset(slot) => self.walk(&self.geometry.operands[slot], &part, |offset, stride, done, len| {
-                    let mut next = offset;
-                    for index in done..done + len {
-                        own.cast::<i64>().add(index).write(next);
-                        next += stride;
-                    }
-                }),
-                Work::Apply(run) => {
-                    let out = line.destination.and_then(|slot| self.in_array(slot, &part)).unwrap_or(own);
-                    let burst = if self.streams.is_empty() { len.max(1) } else { BURST };
-                    let widths = line.operands.map(|operand| self.script.lines[operand].width);
-                    for done in (0..len).step_by(burst) {
-                        let operands = std::array::from_fn(|index| operands[index].wrapping_add(done * widths[index]));
-                        let len = burst.min(len - done);
-                        self.look_ahead(ahead, len * line.weight);
-                        run(&Runs { level: self.level, out: out.add(done * line.width), operands, len });
-                    }
-                    return out;
+                Work::Offset(slot) => self.count(slot, line.extent, &part, own),
+                Work::Fold(fold) => {
+                    let starts = line.operands.get(1).map(|&starts| self.values[starts]);
+                    fold.run(&self.forest(line, piece), self.ordered(own, Extent::Element), starts);
                 }
-                Work::Spread(Extent::Uniform) => fill(own, len, line.width, tree::bits_at(operands[0], line.width)),
-                Work::Spread(_) if self.across => {
-                    let bytes = rows * line.width;
-                    (0..length).for_each(|index| own.add(index * bytes).copy_from_nonoverlapping(operands[0], bytes));
-                }
-                Work::Spread(_) => (0..rows).for_each(|row| {
-                    let bits = tree::bits_at(operands[0].add(row * line.width), line.width);
-                    fill(own.add(row * length * line.width), length, line.width, bits);
-                }),
-                Work::Reduce { combine, identity, is_ordered } => {
-                    forest(combine, identity).reduce(own, operands[0], is_ordered)
-                }
-                Work::Scan(combine, identity) => forest(combine, identity).scan(own, operands[0], operands[1]),
-                Work::Store(access) => {
-                    let is_ours = line.extent == Extent::Element
-                        || piece.segment == 0
-                        || self.geometry.operands[access.slot].segment_stride != 0;
-                    if is_ours && self.in_array(access.slot, &part) != Some(operands[0].cast_mut()) {
-                        self.transfer(access, &part, operands[0].cast_mut(), line.width);
+                Work::Locate(search) => {
+                    let found = own.pointer.cast::<u64>();
+                    search.run(&self.forest(line, piece), self.values[line.operands[1]].pointer, found);
+                    let positions = line.operands.get(2).map(|&positions| self.values[positions]);
+                    for row in 0..piece.size[ROWS] {
+                        let leaf = found.add(row).read() as usize;
+                        found.add(row).write(match positions {
+                            Some(positions) => positions.at(WIDEST, [row, leaf]).cast::<u64>().read(),
+                            None => (piece.start[ALONG] + leaf) as u64,
+                        });
                     }
                 }
+                Work::Apply(_) => unreachable!("loops are in sweeps"),
             }
         }
         own
     }
 
-    /// The spaces of a piece's slower and faster index.
-    fn order(&self, piece: &Piece) -> [usize; 2] {
-        if self.across || (piece.size[ALONG] == 1 && piece.size[ROWS] > 1) { [ALONG, ROWS] } else { [ROWS, ALONG] }
-    }
-
-    /// The axes of `space`, or just one where the operand need not tell them apart.
-    fn sizes(&self, operand: &Operand, space: usize) -> &[usize] {
-        if self.geometry.is_linear(operand, space) { &[usize::MAX] } else { &self.geometry.sizes[space] }
-    }
-
-    /// The piece's place in an array that holds it contiguously.
-    fn in_array(&self, slot: usize, piece: &Piece) -> Option<*mut u8> {
-        let (operand, [outer, inner]) = (&self.geometry.operands[slot], self.order(piece));
-        let mut offset = piece.segment as i64 * operand.segment_stride;
-        for (space, step) in [(inner, 1), (outer, piece.size[inner] as i64)] {
-            let (sizes, strides, size) = (self.sizes(operand, space), &operand.strides[space], piece.size[space]);
-            let is_one_stretch = size > 0 && (sizes.len() == 1 || piece.start[space] % sizes[0] + size <= sizes[0]);
-            if self.in_place || !is_one_stretch || (size > 1 && strides[0] != step) {
-                return None;
-            }
-            stretches(sizes, strides, piece.start[space], 1, |first, _, _| offset += first);
+    /// The line's first operand, which is copied if its lines are not contiguous.
+    unsafe fn forest(&self, line: &Line, piece: &Piece) -> Forest {
+        let [copy, scratch] = [0, 1].map(|run| self.in_run(self.script.runs + run, Extent::Element, piece));
+        let [mut values, copy] = [self.values[line.operands[0]], copy].map(|grid| self.ordered(grid, Extent::Element));
+        let (level, size) = (self.locals.level, self.order(Extent::Element).map(|space| piece.size[space]));
+        if !values.is_contiguous([1, size[1]]) {
+            // SAFETY: the caller's promise that the operand is valid, and the run has room for it.
+            unsafe { copy_rectangle(level, self.script.lines[line.operands[0]].width, copy, values, size) };
+            values = copy;
         }
-        Some(operand.address_of(offset) as *mut u8)
+        Forest { level, values, size, across: self.tile.across, scratch: scratch.pointer }
     }
 
-    /// Calls `visit(offset, stride, done, len)` for each evenly spaced stretch of the piece, in the order of its values.
-    fn walk(&self, operand: &Operand, piece: &Piece, mut visit: impl FnMut(i64, i64, usize, usize)) {
-        let ([outer, inner], strides) = (self.order(piece), &operand.strides);
-        let sizes = [ROWS, ALONG].map(|space| self.sizes(operand, space));
+    unsafe fn run_sweep(&mut self, sweep: &Sweep, piece: &Piece) {
+        let lines = &self.script.lines;
+        // Each segment of a row computes the row's values, but only the first stores them.
+        let stored = |line: usize| {
+            lines[line].store.filter(|&slot| {
+                sweep.extent == Extent::Element
+                    || piece.segment == 0
+                    || self.geometry.operands[slot].segment_stride != 0
+            })
+        };
+        let mut ports = SmallVec::<[Port; 8]>::new();
+        for (local, &line) in sweep.inputs.iter().enumerate() {
+            let slot = if let Work::Load(slot) = lines[line].work { Some(slot) } else { None };
+            ports.push(self.port(line, local, slot, sweep.extent, piece));
+        }
+        for &(line, local) in &sweep.outputs {
+            let in_array = stored(line).and_then(|slot| self.in_array(slot, sweep.extent, piece));
+            self.values[line] = in_array.unwrap_or_else(|| self.own_place(line, piece));
+            let mut port = self.port(line, local, in_array.and(lines[line].store), sweep.extent, piece);
+            port.is_copied = in_array.is_some() && self.in_place;
+            ports.push(port);
+        }
+        // SAFETY: the caller's promise; outputs are runs of their own, or arrays that are copied to if they are inputs.
+        unsafe {
+            self.locals.sweep(sweep, &mut ports, self.order(sweep.extent).map(|space| piece.size[space]));
+            for &(line, _) in &sweep.outputs {
+                let own = self.own_place(line, piece);
+                if let Some(slot) = stored(line).filter(|_| self.values[line].pointer == own.pointer) {
+                    self.transfer(slot, &lines[line], piece, own, |run, array| [array, run]);
+                }
+            }
+        }
+    }
+
+    /// A line's values as a sweep over `extent` takes them. They may lie in the array of `slot`.
+    fn port(&self, line: usize, local: usize, slot: Option<usize>, extent: Extent, piece: &Piece) -> Port {
+        let (grid, width) = (self.ordered(self.values[line], extent), self.script.lines[line].width);
+        let is_far = slot.is_some()
+            && extent == Extent::Element
+            && self.tile.elements.saturating_mul(width) >= UNCACHED_BYTES
+            && grid.strides[0] != 0
+            && grid.pointer != self.own_place(line, piece).pointer;
+        let size = self.order(extent).map(|space| piece.size[space]);
+        let (pitch, line_bytes) = (grid.strides[0] * width as isize, size[1] * width);
+        let ahead = match grid.is_contiguous(size) {
+            _ if !is_far => 0,
+            // A piece that is passed over several times comes from memory while the one before it is worked on.
+            true if self.tile.is_reread => (size[0] * line_bytes) as isize,
+            false if self.tile.is_reread && self.tile.across => line_bytes as isize,
+            false if line_bytes <= 2 * FAR_CHUNK_BYTES => pitch * (2 * FAR_CHUNK_BYTES / line_bytes.max(1)) as isize,
+            _ => (2 * FAR_CHUNK_BYTES) as isize,
+        };
+        Port { grid, width, local, ahead, is_copied: false }
+    }
+
+    /// The piece's place in an array, if it is evenly spaced there and need not be transposed.
+    fn in_array(&self, slot: usize, extent: Extent, piece: &Piece) -> Option<Grid> {
+        let (operand, [outer, inner]) = (&self.geometry.operands[slot], self.order(extent));
+        if piece.size.contains(&0)
+            || (piece.size[outer] > 1 && piece.size[inner] > 1 && operand.is_denser(outer, inner))
+        {
+            return None;
+        }
+        let mut offset = piece.segment as i64 * operand.segment_stride;
+        for space in [ROWS, ALONG] {
+            let (first, len) = self.geometry.stretch(operand, space, piece.start[space]);
+            offset += (len >= piece.size[space]).then_some(first)?;
+        }
+        let mut grid = array_grid(operand, offset);
+        if extent != Extent::Element {
+            grid.strides = [if extent == Extent::Row { grid.strides[ROWS] } else { 0 }, 0];
+        } else if piece.size[outer] == 1 {
+            grid.strides[outer] = grid.strides[inner] * piece.size[inner] as isize;
+        }
+        Some(grid)
+    }
+
+    /// Calls `visit(offset, start, size)` for each evenly spaced rectangle of the piece.
+    fn walk(&self, operand: &Operand, piece: &Piece, mut visit: impl FnMut(i64, [usize; 2], [usize; 2])) {
         let segment = piece.segment as i64 * operand.segment_stride;
-        stretches(sizes[outer], &strides[outer], piece.start[outer], piece.size[outer], |first, lines_done, lines| {
-            for line in 0..lines {
-                let (base, before) =
-                    (segment + first + line as i64 * strides[outer][0], (lines_done + line) * piece.size[inner]);
-                stretches(sizes[inner], &strides[inner], piece.start[inner], piece.size[inner], |offset, done, len| {
-                    visit(base + offset, strides[inner][0], before + done, len);
-                });
+        self.geometry.stretches(operand, ROWS, piece.start[ROWS], piece.size[ROWS], |of_row, row, rows| {
+            self.geometry.stretches(operand, ALONG, piece.start[ALONG], piece.size[ALONG], |of_leaf, leaf, leaves| {
+                visit(segment + of_row + of_leaf, [row, leaf], [rows, leaves]);
+            });
+        });
+    }
+
+    /// Copies between `run` and an array. `ends` puts the two in the order of destination and source.
+    unsafe fn transfer(&self, slot: usize, line: &Line, piece: &Piece, run: Grid, ends: fn(Grid, Grid) -> [Grid; 2]) {
+        let operand = &self.geometry.operands[slot];
+        self.walk(operand, piece, |offset, start, size| {
+            let run = Grid { pointer: run.at(line.width, start), ..run };
+            let [to, from] = ends(run, array_grid(operand, offset)).map(|grid| self.ordered(grid, line.extent));
+            let size = self.order(line.extent).map(|space| size[space]);
+            // SAFETY: the caller's promise that the piece is valid in the array and in the run.
+            unsafe { copy_rectangle(self.locals.level, line.width, to, from, size) }
+        });
+    }
+
+    /// Fills `run` with the offsets of the piece in an array.
+    unsafe fn count(&self, slot: usize, extent: Extent, piece: &Piece, run: Grid) {
+        let (operand, order) = (&self.geometry.operands[slot], self.order(extent));
+        let [pitch, stride] = order.map(|space| operand.strides[space][0]);
+        self.walk(operand, piece, |offset, start, size| {
+            let run = self.ordered(Grid { pointer: run.at(WIDEST, start), ..run }, extent);
+            for line in 0..size[order[0]] {
+                let (to, first) = (run.at(WIDEST, [line, 0]).cast::<i64>(), offset + line as i64 * pitch);
+                // SAFETY: the caller's promise that the run holds the piece.
+                (0..size[order[1]]).for_each(|index| unsafe { to.add(index).write(first + index as i64 * stride) });
             }
         });
     }
+}
 
-    unsafe fn transfer(&self, access: Access, piece: &Piece, values: *mut u8, width: usize) {
-        let operand = &self.geometry.operands[access.slot];
-        self.walk(operand, piece, |offset, stride, done, len| {
-            // SAFETY: the caller's promise that the piece is valid in the array and in `values`.
-            unsafe { (access.mover)(values.add(done * width), operand.address_of(offset), stride as isize, len) }
-        });
-    }
+fn array_grid(operand: &Operand, offset: i64) -> Grid {
+    let strides = [ROWS, ALONG].map(|space| operand.strides[space][0] as isize);
+    Grid { pointer: operand.address_of(offset) as *mut u8, strides }
 }

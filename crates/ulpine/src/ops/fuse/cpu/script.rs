@@ -1,181 +1,158 @@
-//! A program with its loops chosen and its values assigned to as few runs of memory as will hold them.
+//! A program's lines in the order that they run, with their values assigned to as little memory as will hold them.
+//!
+//! A value that other phases need takes a *run*, which holds a whole piece. The loops of one phase are a *sweep*, and
+//! pass values to each other in *locals*, which hold one chunk of the piece.
 
-use hashbrown::HashMap;
-
-use crate::expr::cpu::{Loop, Mover, loop_of, reader, width, writer};
-use crate::expr::program::{Action, Extent, Primitive, Program, Step, Value};
-use crate::expr::types::computed;
-use crate::{DType, Error, Result};
-
-#[derive(Clone, Copy)]
-pub(super) enum Work {
-    Constant(u64),
-    Scalar(usize),
-    Load(Access),
-    Offset(usize),
-    Apply(Loop),
-    /// Repeats a value of a smaller extent.
-    Spread(Extent),
-    Reduce {
-        combine: Loop,
-        identity: u64,
-        is_ordered: bool,
-    },
-    /// With the combining loop and its identity.
-    Scan(Loop, u64),
-    Store(Access),
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Access {
-    pub slot: usize,
-    pub mover: Mover,
-    /// Whether the array holds values as loops take them, so that a contiguous piece needs no moving.
-    pub is_computed: bool,
-}
-
-impl Access {
-    fn new(slot: usize, dtype: DType, mover: Mover) -> Access {
-        Access { slot, mover, is_computed: computed(dtype) == dtype && dtype != DType::Bool }
-    }
-}
-
-pub(super) struct Line {
-    pub work: Work,
-    /// Numbers of earlier lines.
-    pub operands: [usize; 3],
-    pub extent: Extent,
-    /// Bytes in each value.
-    pub width: usize,
-    /// The run that holds its values, unless an array does.
-    pub run: usize,
-    /// Whether its values are the same for every piece.
-    pub is_fixed: bool,
-    /// The slot that its values are stored to unchanged, so that it may write them there itself.
-    pub destination: Option<usize>,
-    /// Roughly, the time that its loop takes for each element, where a sum takes 1.
-    pub weight: usize,
-}
+use super::lines::{Line, PHASES, Work, lines_of};
+use crate::Result;
+use crate::expr::cpu::Loop;
+use crate::expr::program::{Action, Extent, Primitive, Program};
 
 pub(in crate::ops::fuse) struct Script {
     pub(super) lines: Vec<Line>,
+    /// The run of each line that may need one.
+    pub(super) run_of: Vec<usize>,
+    /// Those whose values are the same for every piece, and the others.
+    pub(super) tasks: [Vec<Task>; 2],
     pub(super) runs: usize,
-    /// Of all its lines, and at least 1.
+    pub(super) locals: usize,
+    /// Roughly, the time that an element takes, in bytes moved between caches.
     pub(super) weight: usize,
 }
 
+pub(super) enum Task {
+    Line(usize),
+    Sweep(Sweep),
+}
+
+pub(super) struct Sweep {
+    pub extent: Extent,
+    /// Lines of earlier phases. Each has the local of its own number here.
+    pub inputs: Vec<usize>,
+    pub calls: Vec<Call>,
+    /// The lines whose values outlast the sweep, and their locals.
+    pub outputs: Vec<(usize, usize)>,
+    pub widest: usize,
+    pub locals: usize,
+}
+
+/// A loop, with the numbers of its locals.
+pub(super) struct Call {
+    pub run: Loop,
+    pub out: usize,
+    pub operands: [usize; 3],
+}
+
+/// Hands out numbers, and again once they are given back.
 #[derive(Default)]
-struct Writer {
-    lines: Vec<Line>,
-    /// The line that holds a value at an extent.
-    held: HashMap<(Value, Extent), usize>,
+struct Numbers {
+    free: Vec<usize>,
+    count: usize,
 }
 
-impl Writer {
-    fn push(&mut self, work: Work, operands: &[usize], extent: Extent, dtype: DType) -> usize {
-        let own = self.lines.len();
-        let operands = std::array::from_fn(|index| operands.get(index).copied().unwrap_or(own));
-        let is_fixed = match work {
-            Work::Spread(from) => from == Extent::Uniform,
-            _ => extent == Extent::Uniform,
-        };
-        self.lines.push(Line {
-            work,
-            operands,
-            extent,
-            width: width(dtype),
-            run: 0,
-            is_fixed,
-            destination: None,
-            weight: 0,
-        });
-        own
+impl Numbers {
+    fn fresh(&mut self) -> usize {
+        self.count += 1;
+        self.count - 1
     }
 
-    fn line_of(&mut self, program: &Program, value: Value, extent: Extent) -> usize {
-        if let Some(&line) = self.held.get(&(value, extent)) {
-            return line;
-        }
-        let step = &program.steps[value];
-        let line = self.push(Work::Spread(step.extent), &[self.held[&(value, step.extent)]], extent, step.dtype);
-        self.held.insert((value, extent), line);
-        line
+    fn take(&mut self) -> usize {
+        self.free.pop().unwrap_or_else(|| self.fresh())
     }
-}
-
-fn work_of(program: &Program, step: &Step) -> Result<Work> {
-    let chosen = |primitive| {
-        let from = program.steps[step.operands[0]].dtype;
-        loop_of(primitive, from, step.dtype)
-            .ok_or_else(|| Error::Compile(format!("there is no {primitive:?} of {from}")))
-    };
-    Ok(match step.action {
-        Action::Constant(bits) => Work::Constant(bits),
-        Action::Scalar(index) => Work::Scalar(index),
-        Action::Load(slot, dtype) => Work::Load(Access::new(slot, dtype, reader(dtype))),
-        Action::Offset(slot) => Work::Offset(slot),
-        Action::Apply(primitive) => Work::Apply(chosen(primitive)?),
-        Action::Reduce(primitive) => {
-            Work::Reduce { combine: chosen(primitive)?, identity: step.identity(), is_ordered: step.depends_on_order() }
-        }
-        Action::Scan => Work::Scan(chosen(Primitive::Add)?, step.identity()),
-    })
 }
 
 impl Script {
     pub(in crate::ops::fuse) fn new(program: &Program) -> Result<Script> {
-        let mut script = Writer::default();
-        for (value, step) in program.steps.iter().enumerate() {
-            let wanted = |index| if step.is_collective() { [Extent::Element, Extent::Row][index] } else { step.extent };
-            let operands = step.operands.iter().enumerate();
-            let operands: Vec<_> =
-                operands.map(|(index, &operand)| script.line_of(program, operand, wanted(index))).collect();
-            let line = script.push(work_of(program, step)?, &operands, step.extent, step.dtype);
-            script.held.insert((value, step.extent), line);
-            script.lines[line].weight = match step.action {
-                _ if step.extent != Extent::Element => 0,
-                Action::Apply(Primitive::Portable(_) | Primitive::Library(_)) => 6,
-                Action::Apply(_) => 1,
-                _ => 0,
-            };
-        }
-        for store in &program.stores {
-            let (line, access) = (
-                script.line_of(program, store.value, store.extent),
-                Access::new(store.slot, store.dtype, writer(store.dtype)),
-            );
-            if access.is_computed
-                && store.extent == Extent::Element
-                && matches!(script.lines[line].work, Work::Apply(_))
+        let mut lines = lines_of(program)?;
+        let last_phase = last_phases(&lines);
+        // A loop writes to the array itself if no other phase needs its values.
+        for copy in 0..lines.len() {
+            if let (Some(_), &[source]) = (lines[copy].store, &lines[copy].operands[..])
+                && lines[source].store.is_none()
+                && [lines[source].phase, last_phase[source].unwrap_or(0)] == [lines[copy].phase; 2]
             {
-                script.lines[line].destination = Some(store.slot);
+                lines[source].store = lines[copy].store.take();
             }
-            script.push(Work::Store(access), &[line], store.extent, store.dtype);
         }
+        let last_phase = last_phases(&lines);
+        let mut order: Vec<usize> = (0..lines.len()).filter(|&line| last_phase[line].is_some()).collect();
+        order.sort_by_key(|&line| lines[line].phase);
 
-        let weight = script.lines.iter().map(|line| line.weight).sum::<usize>().max(1);
-        let runs = assign_runs(&mut script.lines);
-        Ok(Script { lines: script.lines, runs, weight })
+        let (mut run_of, mut runs, mut live) = (vec![0; lines.len()], Numbers::default(), Vec::new());
+        let (mut tasks, mut locals) = ([Vec::new(), Vec::new()], 0);
+        for members in order.chunk_by(|&a, &b| lines[a].phase == lines[b].phase) {
+            let phase = lines[members[0]].phase;
+            let is_kept = |line: usize| lines[line].store.is_some() || last_phase[line] > Some(phase);
+            for &line in members.iter().filter(|&&line| is_kept(line) && phase >= PHASES) {
+                run_of[line] = runs.take();
+                live.push(line);
+            }
+            runs.free.extend(live.extract_if(.., |line| last_phase[*line] <= Some(phase)).map(|line| run_of[line]));
+
+            let tasks = &mut tasks[usize::from(phase >= PHASES)];
+            if let Work::Apply(_) = lines[members[0]].work {
+                let sweep = Sweep::new(&lines, members, is_kept);
+                locals = sweep.locals.max(locals);
+                tasks.push(Task::Sweep(sweep));
+            } else {
+                tasks.extend(members.iter().copied().map(Task::Line));
+            }
+        }
+        Ok(Script { lines, run_of, tasks, runs: runs.count, locals, weight: weight_of(program) })
     }
 }
 
-/// A run is reused once its values are dead, but never by a line that reads it. Gives the count.
-fn assign_runs(lines: &mut [Line]) -> usize {
-    let mut last_use = vec![0; lines.len()];
-    lines
-        .iter()
-        .enumerate()
-        .for_each(|(index, line)| line.operands.iter().for_each(|&operand| last_use[operand] = index));
-    let (mut free, mut count) = (Vec::new(), 0);
-    for index in 0..lines.len() {
-        let reused = if lines[index].is_fixed { None } else { free.pop() };
-        count += usize::from(reused.is_none());
-        lines[index].run = reused.unwrap_or(count - 1);
-        for operand in lines[index].operands {
-            if last_use[operand] == index && !lines[operand].is_fixed && !free.contains(&lines[operand].run) {
-                free.push(lines[operand].run);
-            }
+/// The last phase that needs each line, if any does.
+fn last_phases(lines: &[Line]) -> Vec<Option<usize>> {
+    let mut last: Vec<_> = lines.iter().map(|line| line.store.map(|_| line.phase)).collect();
+    for (index, line) in lines.iter().enumerate().rev() {
+        if last[index].is_some() {
+            line.operands.iter().for_each(|&operand| last[operand] = last[operand].max(Some(line.phase)));
         }
     }
-    count
+    last
+}
+
+fn weight_of(program: &Program) -> usize {
+    let weights = program.steps.iter().map(|step| match step.action {
+        Action::Scan => 4 * step.dtype.size(),
+        _ if step.extent != Extent::Element => 0,
+        Action::Load(_, stored) => stored.size(),
+        Action::Apply(Primitive::Portable(_) | Primitive::Library(_)) => 8 * step.dtype.size(),
+        _ => step.dtype.size(),
+    });
+    weights.sum::<usize>().max(1)
+}
+
+impl Sweep {
+    fn new(lines: &[Line], members: &[usize], is_kept: impl Fn(usize) -> bool) -> Sweep {
+        let Line { phase, extent, .. } = lines[members[0]];
+        let (mut local_of, mut last_user) = (vec![None; lines.len()], vec![0; lines.len()]);
+        let (mut locals, mut inputs, mut calls, mut outputs) = (Numbers::default(), Vec::new(), Vec::new(), Vec::new());
+        for &member in members {
+            for &operand in &lines[member].operands {
+                last_user[operand] = member;
+                if lines[operand].phase != phase && local_of[operand].is_none() {
+                    local_of[operand] = Some(locals.fresh());
+                    inputs.push(operand);
+                }
+            }
+        }
+        for &member in members {
+            let Line { work: Work::Apply(run), ref operands, .. } = lines[member] else { continue };
+            // An array may stand in for an input's or an output's local, so those are never shared.
+            let out = if is_kept(member) { locals.fresh() } else { locals.take() };
+            let local = |index: usize| operands.get(index).and_then(|&operand| local_of[operand]).unwrap_or(out);
+            calls.push(Call { run, out, operands: std::array::from_fn(local) });
+            local_of[member] = Some(out);
+            outputs.extend(is_kept(member).then_some((member, out)));
+            for &operand in operands {
+                if last_user[operand] == member && lines[operand].phase == phase && !is_kept(operand) {
+                    locals.free.extend(local_of[operand].take());
+                }
+            }
+        }
+        let widest = members.iter().chain(&inputs).map(|&line| lines[line].width).max().unwrap_or(1);
+        Sweep { extent, inputs, calls, outputs, widest, locals: locals.count }
+    }
 }

@@ -42,8 +42,10 @@ const EXAMPLES: &[Example] = &[
 
 /// The kernel that this example gets with aligned, row-major arrays.
 fn kernel_of(&(_, text, dtype, shapes): &Example, target: &Target) -> Result<Option<TileKernel>> {
-    let inputs: Vec<_> =
-        shapes.iter().map(|shape| Input { facts: Facts::of_array(dtype, shape), by_value: false }).collect();
+    let inputs: Vec<_> = shapes
+        .iter()
+        .map(|shape| Input { facts: Facts::of_array(dtype, shape), by_value: false, on_cpu: false })
+        .collect();
     let plan = Plan::new(&Fused::parse(text, &["a", "b", "c"][..shapes.len()])?.graph, &inputs)?;
     let imagined = |facts: &Facts| {
         let layout = Layout::row_major(&facts.shape)?;

@@ -171,6 +171,7 @@ impl Recorder<'_> {
                     let round: Vec<_> = round.map(|step| (step, &cells[step.operands[0]])).collect();
                     thread.reduce(&round, round.len() == rest.len())
                 }
+                Action::Locate(_) => unreachable!("it is planned only for the CPU"),
                 Action::Scan => vec![thread.scan(step, operands[0], operands[1], *chain)],
             };
             cells.extend(made);

@@ -103,16 +103,18 @@ impl<'a, E: Stored> Worker<'a, E> {
         let (a, b) = self.operands(block);
         for first in segments.clone().step_by(self.plan.lanes) {
             let (count, k) = (self.plan.lanes.min(segments.end - first), first * SEGMENT);
-            for (row, column) in (0..block.rows).flat_map(|row| (0..block.columns).map(move |column| (row, column))) {
-                // SAFETY: this feed is chosen only for full-width operands that are contiguous along K.
-                unsafe {
-                    let sums = dot_segments(self.plan.level, a.cast().at(row, k), b.cast().at(k, column), count);
-                    for (segment, &sum) in (first..).zip(&sums[..count]) {
+            for row in 0..block.rows {
+                let deliver = |column: usize, sums: &[E::Sum]| {
+                    for (segment, &sum) in (first..).zip(sums) {
                         let (target, add) = self.target(block, sink, segment);
                         let target = target.at(row, column);
-                        target.write(if add { *target + sum } else { sum });
+                        // SAFETY: the output is one of the block's.
+                        unsafe { target.write(if add { *target + sum } else { sum }) };
                     }
-                }
+                };
+                let (a, b) = (a.cast().at(row, k), b.cast().starting_at(k, 0));
+                // SAFETY: this feed is chosen only for full-width operands that are contiguous along K.
+                unsafe { dot_segments(self.plan.level, a, b, [count, block.columns], &deliver) };
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use fearless_simd::Simd;
 use smallvec::SmallVec;
 
 use super::block::Block;
@@ -35,16 +36,16 @@ pub(super) unsafe fn finish<E: Stored>(level: Level, job: &Job<E>, block: Block,
         return unsafe { tail.formula.0.run(&matrices, [block.rows, block.columns], &tail.scalars) };
     }
     let part = Job { c: part(job.c), bias: job.bias.map(part), ..*job };
-    on_level!(level, _simd => {
+    on_level!(level, simd => {
         for row in 0..block.rows {
             let whole = block.columns / RUN;
             // SAFETY: every run lies in the block. Whole runs have their own call so that their length is a constant.
             unsafe {
                 for run in 0..whole {
-                    finish_run(&part, sums, row, run * RUN, RUN);
+                    finish_run(simd, &part, sums, row, run * RUN, RUN);
                 }
                 if whole * RUN < block.columns {
-                    finish_run(&part, sums, row, whole * RUN, block.columns % RUN);
+                    finish_run(simd, &part, sums, row, whole * RUN, block.columns % RUN);
                 }
             }
         }
@@ -57,7 +58,14 @@ fn untyped<T>(Matrix { pointer, row_stride, column_stride, .. }: Matrix<T>) -> M
 }
 
 #[inline(always)]
-unsafe fn finish_run<E: Stored>(job: &Job<E>, sums: Matrix<E::Sum>, row: usize, column: usize, len: usize) {
+unsafe fn finish_run<E: Stored>(
+    simd: impl Simd,
+    job: &Job<E>,
+    sums: Matrix<E::Sum>,
+    row: usize,
+    column: usize,
+    len: usize,
+) {
     let &Job { alpha, beta, c, bias, .. } = job;
     let mut values = [E::Sum::default(); RUN];
     let values = &mut values[..len];
@@ -67,16 +75,16 @@ unsafe fn finish_run<E: Stored>(job: &Job<E>, sums: Matrix<E::Sum>, row: usize, 
         if beta == E::Sum::default() {
             values.iter_mut().zip(sums).for_each(|(value, &sum)| *value = alpha * sum);
         } else {
-            read(c.starting_at(row, column), values);
+            read(simd, c.starting_at(row, column), values);
             values.iter_mut().zip(sums).for_each(|(value, &sum)| *value = alpha.fma(sum, beta * *value));
         }
         if let Some(bias) = bias {
             let mut terms = [E::Sum::default(); RUN];
-            read(bias.starting_at(row, column), &mut terms[..len]);
+            read(simd, bias.starting_at(row, column), &mut terms[..len]);
             values.iter_mut().zip(&terms).for_each(|(value, &term)| *value += term);
         }
         let mut outputs = [E::default(); RUN];
-        E::narrow_slice(values, &mut outputs[..len]);
+        E::narrow_slice(simd, values, &mut outputs[..len]);
         if c.column_stride == 1 {
             c.at(row, column).copy_from_nonoverlapping(outputs.as_ptr(), len);
         } else {
@@ -87,12 +95,12 @@ unsafe fn finish_run<E: Stored>(job: &Job<E>, sums: Matrix<E::Sum>, row: usize, 
 
 /// Fills `values` from the first row of `source`.
 #[inline(always)]
-unsafe fn read<E: Stored>(source: Matrix<E>, values: &mut [E::Sum]) {
+unsafe fn read<E: Stored>(simd: impl Simd, source: Matrix<E>, values: &mut [E::Sum]) {
     // SAFETY: the caller vouches for as many elements as `values` has.
     unsafe {
         match source.column_stride {
             0 => values.fill((*source.pointer).widen()),
-            1 => E::widen_slice(slice::from_raw_parts(source.pointer, values.len()), values),
+            1 => E::widen_slice(simd, slice::from_raw_parts(source.pointer, values.len()), values),
             _ => (0..values.len()).for_each(|index| values[index] = (*source.at(0, index)).widen()),
         }
     }

@@ -1,5 +1,7 @@
 //! The register kernels. In each of them a lane holds one chain of FMAs, in ascending k.
 
+use std::mem::MaybeUninit;
+
 use fearless_simd::prelude::*;
 
 use super::SEGMENT;
@@ -13,6 +15,9 @@ pub(super) const TILE_ROWS: usize = 6;
 
 /// How far ahead each column of B is fetched: there are too many at once for the hardware prefetcher.
 const AHEAD_BYTES: usize = 512;
+
+/// Columns that lie a multiple of this apart overfill sets of the first-level cache.
+const COLLIDING_BYTES: usize = 2048;
 
 const fn tile_vectors<S: Simd>() -> usize {
     match <S::u8s as SimdBase<S>>::LEN {
@@ -169,15 +174,25 @@ unsafe fn dots<S: Simd, T: Sum, const ROWS: usize>(simd: S, strip: Strip<T>) {
         // SAFETY: rows and columns are clamped to the strip's, and k stays below its depth.
         unsafe {
             // Columns a power of two apart share a set of the cache, and a line that two loads split is fetched twice.
-            let mut k =
-                if strip.depth >= 4 * lanes { b.pointer.align_offset(lanes * size_of::<T>()) % lanes } else { 0 };
+            let collides = (b.column_stride.unsigned_abs() * size_of::<T>()).is_multiple_of(COLLIDING_BYTES);
+            let mut k = if collides && strip.depth >= 4 * lanes {
+                b.pointer.align_offset(lanes * size_of::<T>()) % lanes
+            } else {
+                0
+            };
             if k > 0 {
                 advance(&mut chains, &strip, load_square(simd, b.pointer, b.column_stride, columns, lanes), 0, k);
             }
             while k + lanes <= strip.depth {
-                let right = load_square(simd, b.at(k, 0), b.column_stride, columns, lanes);
-                for lane in 0..if strip.prefetch { lanes } else { 0 } {
-                    prefetch(b.at(k, lane).wrapping_byte_add(AHEAD_BYTES));
+                let right = match columns >= lanes {
+                    true => load_square(simd, b.at(k, 0), b.column_stride, lanes, lanes),
+                    false => load_square(simd, b.at(k, 0), b.column_stride, columns, lanes),
+                };
+                // Short columns are fetched as the one run that the next vector's make.
+                if strip.prefetch && b.column_stride.unsigned_abs() <= 2 * AHEAD_BYTES / size_of::<T>() {
+                    (0..lanes).for_each(|lane| prefetch(b.at(0, 2 * lanes).wrapping_add((k + lane) * lanes)));
+                } else if strip.prefetch {
+                    (0..lanes).for_each(|lane| prefetch(b.at(k, lane).wrapping_byte_add(AHEAD_BYTES)));
                 }
                 advance(&mut chains, &strip, right, k, lanes);
                 k += lanes;
@@ -203,7 +218,10 @@ unsafe fn advance<S: Simd, T: Sum, const ROWS: usize>(
     k: usize,
     steps: usize,
 ) {
-    for step in 0..steps {
+    for step in 0..Vector::<S, T>::LEN {
+        if step == steps {
+            break;
+        }
         for row in 0..ROWS {
             // SAFETY: the caller keeps these steps within the strip's depth.
             chains[row] = right[step].mul_add_precise(unsafe { *strip.a.at(strip.clamp(row), k + step) }, chains[row]);
@@ -211,35 +229,72 @@ unsafe fn advance<S: Simd, T: Sum, const ROWS: usize>(
     }
 }
 
-/// Sums the first `count` segments of the dot product of `a` and `b`, one in each lane, since a single chain would
-/// leave the other lanes idle.
+/// Sums the first `count` segments of the dot products of `a` with some columns of `b`, one segment in each lane, since
+/// so few chains would leave lanes idle. `deliver` takes each column's number and its sums.
 ///
 /// # Safety
-/// `count` is from 1 to the number of lanes, and that many whole segments are readable at `a` and at `b`.
+/// `count` is from 1 to the number of lanes, and that many whole segments are readable at `a` and in each column.
 #[inline(never)]
-pub(super) unsafe fn dot_segments<T: Sum>(level: Level, a: *const T, b: *const T, count: usize) -> [T; MAX_LANES] {
+pub(super) unsafe fn dot_segments<T: Sum>(
+    level: Level,
+    a: *const T,
+    b: Matrix<T>,
+    [count, columns]: [usize; 2],
+    deliver: &dyn Fn(usize, &[T]),
+) {
+    /// The square at `k`, while its share of the segments at `next` is fetched in the order that they lie in memory.
     #[inline(always)]
-    unsafe fn on<S: Simd, T: Sum>(simd: S, a: *const T, b: *const T, count: usize) -> [T; MAX_LANES] {
+    unsafe fn square<S: Simd, T: Sum>(
+        simd: S,
+        [first, next]: [*const T; 2],
+        k: usize,
+        count: usize,
+    ) -> [Vector<S, T>; MAX_LANES] {
         let lanes = Vector::<S, T>::LEN;
-        let mut chains = Vector::<S, T>::splat(simd, T::default());
-        for k in (0..SEGMENT / lanes).map(|square| square * lanes) {
-            // SAFETY: the caller's promise.
-            let left = unsafe { load_square(simd, a.add(k), SEGMENT as isize, count, lanes) };
-            // SAFETY: the caller's promise.
-            let right = unsafe { load_square(simd, b.add(k), SEGMENT as isize, count, lanes) };
-            for step in 0..lanes {
-                // The next call's segments, in the order that they lie in memory.
-                prefetch(a.wrapping_add(lanes * (SEGMENT + k + step)));
-                prefetch(b.wrapping_add(lanes * (SEGMENT + k + step)));
-                chains = left[step].mul_add_precise(right[step], chains);
+        (0..lanes * lanes)
+            .step_by(LINE_BYTES / size_of::<T>())
+            .for_each(|at| prefetch(next.wrapping_add(lanes * k + at)));
+        // SAFETY: the caller's promise.
+        unsafe {
+            match count == lanes {
+                true => load_square(simd, first.add(k), SEGMENT as isize, lanes, lanes),
+                false => load_square(simd, first.add(k), SEGMENT as isize, count, lanes),
             }
         }
-        let mut sums = [T::default(); MAX_LANES];
-        chains.store_slice(&mut sums[..lanes]);
-        sums
+    }
+
+    #[inline(always)]
+    unsafe fn on<S: Simd, T: Sum>(
+        simd: S,
+        a: *const T,
+        b: Matrix<T>,
+        [count, columns]: [usize; 2],
+        deliver: &dyn Fn(usize, &[T]),
+    ) {
+        let (lanes, mut left) = (Vector::<S, T>::LEN, [const { MaybeUninit::uninit() }; SEGMENT]);
+        // SAFETY: the caller's promise, and all of `left` is written first.
+        unsafe {
+            for k in (0..SEGMENT / lanes).map(|square| square * lanes) {
+                let square = square(simd, [a, b.pointer], k, count);
+                for step in 0..lanes {
+                    left[k + step].write(square[step]);
+                }
+            }
+            for column in 0..columns {
+                let next = if column + 1 < columns { b.at(0, column + 1) } else { a.wrapping_add(lanes * SEGMENT) };
+                let mut chains = Vector::<S, T>::splat(simd, T::default());
+                for k in (0..SEGMENT / lanes).map(|square| square * lanes) {
+                    let right = square(simd, [b.at(0, column), next], k, count);
+                    for step in 0..lanes {
+                        chains = right[step].mul_add_precise(left[k + step].assume_init(), chains);
+                    }
+                }
+                deliver(column, &chains.as_slice()[..count]);
+            }
+        }
     }
     // SAFETY: the caller's promise.
-    on_level!(level, simd => unsafe { on(simd, a, b, count) })
+    on_level!(level, simd => unsafe { on(simd, a, b, [count, columns], deliver) })
 }
 
 /// Loads `len` elements from each of `runs` runs that lie `stride` apart, and transposes them. Spare lanes repeat the last.

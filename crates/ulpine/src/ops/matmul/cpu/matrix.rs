@@ -1,8 +1,9 @@
 //! Element types, and matrices as a pointer with strides.
 
-use fearless_simd::SimdFloatElement;
-use half::slice::HalfFloatSliceExt;
+use fearless_simd::{Simd, SimdFloatElement};
 use half::{bf16, f16};
+
+use crate::simd::{Half, narrow_halves, widen_halves};
 
 /// A type that matrices are stored in.
 pub(super) trait Stored: Copy + Default + Send + Sync + 'static {
@@ -12,8 +13,8 @@ pub(super) trait Stored: Copy + Default + Send + Sync + 'static {
     const IS_SUM: bool = size_of::<Self>() == size_of::<Self::Sum>();
 
     fn widen(self) -> Self::Sum;
-    fn widen_slice(source: &[Self], target: &mut [Self::Sum]);
-    fn narrow_slice(source: &[Self::Sum], target: &mut [Self]);
+    fn widen_slice(simd: impl Simd, source: &[Self], target: &mut [Self::Sum]);
+    fn narrow_slice(simd: impl Simd, source: &[Self::Sum], target: &mut [Self]);
 }
 
 /// A type that products are summed in.
@@ -31,11 +32,11 @@ macro_rules! full_width {
                 self
             }
             #[inline(always)]
-            fn widen_slice(source: &[Self], target: &mut [Self]) {
+            fn widen_slice(_: impl Simd, source: &[Self], target: &mut [Self]) {
                 target.copy_from_slice(source);
             }
             #[inline(always)]
-            fn narrow_slice(source: &[Self], target: &mut [Self]) {
+            fn narrow_slice(_: impl Simd, source: &[Self], target: &mut [Self]) {
                 target.copy_from_slice(source);
             }
         }
@@ -57,15 +58,17 @@ macro_rules! half_width {
 
             #[inline(always)]
             fn widen(self) -> f32 {
-                self.to_f32()
+                Half::widen(self)
             }
             #[inline(always)]
-            fn widen_slice(source: &[Self], target: &mut [f32]) {
-                source.convert_to_f32_slice(target);
+            fn widen_slice(simd: impl Simd, source: &[Self], target: &mut [f32]) {
+                // SAFETY: both slices have that length.
+                unsafe { widen_halves(simd, source[..target.len()].as_ptr(), target.as_mut_ptr(), target.len()) }
             }
             #[inline(always)]
-            fn narrow_slice(source: &[f32], target: &mut [Self]) {
-                target.convert_from_f32_slice(source);
+            fn narrow_slice(simd: impl Simd, source: &[f32], target: &mut [Self]) {
+                // SAFETY: both slices have that length.
+                unsafe { narrow_halves(simd, source[..target.len()].as_ptr(), target.as_mut_ptr(), target.len()) }
             }
         }
     )*};

@@ -10,7 +10,6 @@ mod kernel;
 mod matrix;
 mod pack;
 mod plan;
-mod scratch;
 mod small;
 #[cfg(test)]
 mod tests;
@@ -21,10 +20,10 @@ use std::slice;
 use block::{Block, Sink, Worker};
 use matrix::{Matrix, Stored};
 use plan::Plan;
-use scratch::with_scratch;
 
 use super::product::{Matrices, Product};
 use super::tail::Tail;
+use crate::scratch::with_scratch;
 use crate::simd::Level;
 use crate::threads::Threads;
 use crate::{DType, Result, bf16, f16};

@@ -90,6 +90,6 @@ unsafe fn pack_squares<S: Simd, E: Stored>(
 unsafe fn load_widened<S: Simd, E: Stored>(simd: S, source: *const E) -> Vector<S, E> {
     let mut vector = Vector::<S, E>::splat(simd, E::Sum::default());
     // SAFETY: the caller vouches for one vector's worth of elements.
-    E::widen_slice(unsafe { std::slice::from_raw_parts(source, Vector::<S, E>::LEN) }, vector.as_mut_slice());
+    E::widen_slice(simd, unsafe { std::slice::from_raw_parts(source, Vector::<S, E>::LEN) }, vector.as_mut_slice());
     vector
 }

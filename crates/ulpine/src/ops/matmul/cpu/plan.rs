@@ -60,9 +60,15 @@ impl Plan {
         let b_is_near = stays_near(k.min(SEGMENT), b.row_stride);
         let by_columns = b.row_stride == 1 && (b.column_stride != 1 || n == 1);
 
+        // Each way transposes whole vectors: of segments, for every row and column; or of columns, for every segment.
+        let segments = k / SEGMENT;
+        let fills_more_lanes = m <= TILE_ROWS
+            && n <= 4 * lanes
+            && segments >= 2
+            && m * (1 + n) * segments.next_multiple_of(lanes) <= n.next_multiple_of(lanes) * segments;
         let feed = match () {
             () if !E::IS_SUM => Feed::Packed,
-            () if by_columns && a.column_stride == 1 && m * n <= 4 && k >= 4 * SEGMENT => Feed::Segments,
+            () if by_columns && a.column_stride == 1 && fills_more_lanes => Feed::Segments,
             () if by_columns && m <= TILE_ROWS && k >= lanes => Feed::Columns,
             () if b.column_stride == 1 && (m <= FEW_ROWS || b_is_near) => Feed::Rows,
             () => Feed::Packed,
@@ -72,7 +78,8 @@ impl Plan {
             // The chains of a streamed block are read and written at every step.
             _ if stream => (NEAR_BYTES / size / m).max(8 * panel),
             // Going down all of K with few columns reads each as one long run.
-            Feed::Columns => lanes,
+            Feed::Columns if k > SEGMENT => lanes,
+            Feed::Columns => NEAR_BYTES / size,
             _ if by_columns && m <= FEW_ROWS => panel,
             // A packed segment of B takes half of the second-level cache that such processors have.
             _ => (if lanes * size == 64 { 512 << 10 } else { 256 << 10 }) / size / k.clamp(SEGMENT / 4, SEGMENT),

@@ -10,7 +10,7 @@ use crate::threads::with_threads;
 
 fn narrow<E: Stored>(value: E::Sum) -> E {
     let mut narrowed = [E::default()];
-    E::narrow_slice(&[value], &mut narrowed);
+    crate::simd::on_level!(Level::new(), simd => E::narrow_slice(simd, &[value], &mut narrowed));
     narrowed[0]
 }
 

@@ -1,10 +1,15 @@
 //! What the CPU kernels share on top of `fearless_simd`.
 
+mod halves;
+
 pub(crate) use fearless_simd::Level;
 use fearless_simd::prelude::*;
+pub(crate) use halves::{Half, narrow_halves, widen_halves};
 
 /// The size of a cache line.
 pub(crate) const LINE_BYTES: usize = 64;
+/// A result of this many bytes would leave the caches before it is read, so it is written with [`stream`].
+pub(crate) const STREAMED_BYTES: usize = 32 << 20;
 /// The most lanes of a vector that [`transpose`] takes.
 pub(crate) const MAX_LANES: usize = 16;
 
@@ -59,12 +64,12 @@ pub(crate) unsafe fn store<S: Simd, V: SimdBase<S>>(vector: V, target: *mut V::E
     unsafe { target.cast::<V::Array>().write_unaligned(vector.to_array()) }
 }
 
-/// Loads the first `count` lanes, or all if there are no more, and zeroes the rest. Lanes are 4 or 8 bytes wide.
+/// Loads the first `count` lanes, or all if there are no more, and zeroes the rest.
 ///
 /// # Safety
 /// Those lanes must be readable at `source`.
 #[inline(always)]
-pub(crate) unsafe fn load_first<S: Simd, V: SimdFloat<S>>(simd: S, source: *const V::Element, count: usize) -> V {
+pub(crate) unsafe fn load_first<S: Simd, V: SimdBase<S>>(simd: S, source: *const V::Element, count: usize) -> V {
     // SAFETY: no path touches a lane past `count`, and each intrinsic is used only on a level that has it.
     unsafe {
         if count >= V::LEN {
@@ -75,15 +80,24 @@ pub(crate) unsafe fn load_first<S: Simd, V: SimdFloat<S>>(simd: S, source: *cons
             use std::arch::x86_64::*;
             let words = count * size_of::<V::Element>() / 4;
             if size_of::<V>() == 64 && simd.level().as_avx512().is_some() {
-                return std::mem::transmute_copy(&_mm512_maskz_loadu_ps((1 << words) - 1, source.cast()));
+                return match size_of::<V::Element>() {
+                    4.. => std::mem::transmute_copy(&_mm512_maskz_loadu_ps((1 << words) - 1, source.cast())),
+                    width => {
+                        std::mem::transmute_copy(&_mm512_maskz_loadu_epi8((1 << (count * width)) - 1, source.cast()))
+                    }
+                };
             }
-            if size_of::<V>() == 32 && simd.level().as_avx2().is_some() {
+            if size_of::<V>() == 32 && size_of::<V::Element>() >= 4 && simd.level().as_avx2().is_some() {
                 let mask =
                     _mm256_cmpgt_epi32(_mm256_set1_epi32(words as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
                 return std::mem::transmute_copy(&_mm256_maskload_ps(source.cast(), mask));
             }
         }
         let mut vector = V::splat(simd, V::Element::default());
+        if size_of::<V::Element>() < 4 {
+            vector.as_mut_slice().as_mut_ptr().copy_from_nonoverlapping(source, count);
+            return vector;
+        }
         for lane in 0..V::LEN {
             if lane < count {
                 vector[lane] = *source.add(lane);
@@ -93,16 +107,19 @@ pub(crate) unsafe fn load_first<S: Simd, V: SimdFloat<S>>(simd: S, source: *cons
     }
 }
 
-/// Stores the first `count` lanes, or all if there are no more. Lanes are 4 or 8 bytes wide.
+/// Stores the first `count` lanes, or all if there are no more.
 ///
 /// # Safety
 /// Those lanes must be writable at `target`.
 #[inline(always)]
-pub(crate) unsafe fn store_first<S: Simd, V: SimdFloat<S>>(vector: V, target: *mut V::Element, count: usize) {
+pub(crate) unsafe fn store_first<S: Simd, V: SimdBase<S>>(vector: V, target: *mut V::Element, count: usize) {
     // SAFETY: no path touches a lane past `count`, and the intrinsic is used only on the level that has it.
     unsafe {
         if count >= V::LEN {
             return store(vector, target);
+        }
+        if size_of::<V::Element>() < 4 {
+            return target.copy_from_nonoverlapping(vector.as_slice().as_ptr(), count);
         }
         // AVX2 has a masked store too, but on AMD processors it is slower than the loop.
         #[cfg(target_arch = "x86_64")]
@@ -121,26 +138,81 @@ pub(crate) unsafe fn store_first<S: Simd, V: SimdFloat<S>>(vector: V, target: *m
 /// Transposes the square held in the first `V::LEN` vectors, in registers.
 #[inline(always)]
 pub(crate) fn transpose<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES]) {
+    shuffle(rows, V::LEN);
+}
+
+/// Interleaves the lanes of the first `count` vectors, a constant power of two: the first lane of each, then the second.
+#[inline(always)]
+pub(crate) fn shuffle<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES], count: usize) {
+    #[inline(always)]
+    fn once<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES], count: usize) {
+        let old = *rows;
+        for index in 0..count / 2 {
+            (rows[2 * index], rows[2 * index + 1]) = old[index].interleave(old[index + count / 2]);
+        }
+    }
     // Each perfect shuffle moves one bit of the row index into the column index. They are written out because the
     // compiler would not unroll a loop of this size, and would keep the square in memory.
-    shuffle(rows);
-    if V::LEN >= 4 {
-        shuffle(rows);
+    once(rows, count);
+    if count >= 4 {
+        once(rows, count);
     }
-    if V::LEN >= 8 {
-        shuffle(rows);
+    if count >= 8 {
+        once(rows, count);
     }
-    if V::LEN >= 16 {
-        shuffle(rows);
+    if count >= 16 {
+        once(rows, count);
     }
 }
 
-#[inline(always)]
-fn shuffle<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES]) {
-    let old = *rows;
-    for index in 0..V::LEN / 2 {
-        (rows[2 * index], rows[2 * index + 1]) = old[index].interleave(old[index + V::LEN / 2]);
+/// Copies `bytes`, without reading the target's whole cache lines first or keeping them.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`]. This thread calls [`finish_streaming`] before the target is used again.
+pub(crate) unsafe fn stream(level: Level, target: *mut u8, source: *const u8, bytes: usize) {
+    let head = bytes.min(target.addr().wrapping_neg() % LINE_BYTES);
+    let end = bytes - (bytes - head) % LINE_BYTES;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if head > 0 {
+            target.copy_from_nonoverlapping(source, head);
+        }
+        on_level!(level, simd => for at in (0..(end - head) / LINE_BYTES).map(|line| head + line * LINE_BYTES) {
+            stream_line(simd, target.add(at), source.add(at));
+        });
+        if end < bytes {
+            target.add(end).copy_from_nonoverlapping(source.add(end), bytes - end);
+        }
     }
+}
+
+/// [`stream`] of one cache line, at which `target` starts.
+#[inline(always)]
+pub(crate) unsafe fn stream_line<S: Simd>(_simd: S, target: *mut u8, source: *const u8) {
+    // SAFETY: the caller's promise, and each intrinsic is used only on a level that has it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::*;
+            if _simd.level().as_avx512().is_some() {
+                return _mm512_stream_si512(target.cast(), _mm512_loadu_si512(source.cast()));
+            }
+            for at in [0, 16, 32, 48] {
+                _mm_stream_si128(target.add(at).cast(), _mm_loadu_si128(source.add(at).cast()));
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        target.copy_from_nonoverlapping(source, LINE_BYTES);
+    }
+}
+
+/// Orders what this thread has streamed before its later writes.
+pub(crate) fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    };
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

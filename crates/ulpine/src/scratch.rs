@@ -1,4 +1,4 @@
-//! Working memory for one job: on the stack when it is small, else kept by the calling thread for its next product.
+//! Working memory for one job: on the stack when it is small, else kept by the calling thread for its next job.
 
 use std::cell::Cell;
 use std::mem::MaybeUninit;
@@ -7,7 +7,7 @@ use crate::simd::LINE_BYTES;
 use crate::{Error, Result};
 
 const STACK_LINES: usize = 256;
-/// More than this is given back after the product.
+/// More than this is given back after the job.
 const KEPT_LINES: usize = (64 << 20) / LINE_BYTES;
 
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ thread_local! {
 }
 
 /// Calls `body` with room for `count` values, uninitialised and aligned to a cache line.
-pub(super) fn with_scratch<T>(count: usize, body: impl FnOnce(*mut T)) -> Result<()> {
+pub(crate) fn with_scratch<T>(count: usize, body: impl FnOnce(*mut T)) -> Result<()> {
     let lines = (count * size_of::<T>()).div_ceil(LINE_BYTES);
     if lines <= STACK_LINES {
         body(MaybeUninit::<[Line; STACK_LINES]>::uninit().as_mut_ptr().cast());

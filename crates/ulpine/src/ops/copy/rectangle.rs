@@ -1,0 +1,244 @@
+//! Copying a small rectangle between any two layouts on the host.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{u8x16, u16x8, u32x4};
+
+use crate::simd::{LINE_BYTES, Level, MAX_LANES, load, on_level, prefetch, shuffle, store};
+
+/// From this many bytes on, the C library copies a line best.
+const LONG_LINE: usize = 1024;
+
+/// Where a rectangle's elements are: the first, and the strides between lines and within one.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
+    pub pointer: *mut u8,
+    pub strides: [isize; 2],
+}
+
+impl Grid {
+    pub(crate) fn row_major(pointer: *mut u8, len: usize) -> Grid {
+        Grid { pointer, strides: [len as isize, 1] }
+    }
+
+    #[inline(always)]
+    pub(crate) fn at(&self, width: usize, [line, index]: [usize; 2]) -> *mut u8 {
+        let offset = line as isize * self.strides[0] + index as isize * self.strides[1];
+        self.pointer.wrapping_offset(offset * width as isize)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_contiguous(&self, [lines, len]: [usize; 2]) -> bool {
+        (len == 1 || self.strides[1] == 1) && (lines == 1 || self.strides[0] == len as isize)
+    }
+}
+
+/// Copies `size[0]` lines of `size[1]` elements, each of `width` bytes: a power of two up to 16.
+///
+/// # Safety
+/// The elements are aligned and valid in both grids, and those of `to` overlap no others.
+pub(crate) unsafe fn copy_rectangle(level: Level, width: usize, to: Grid, from: Grid, size: [usize; 2]) {
+    #[inline(never)]
+    unsafe fn typed<T: Copy>(level: Level, rectangle: &Rectangle) {
+        // SAFETY: the caller's promise.
+        on_level!(level, simd => unsafe { rectangle.copy::<_, T>(simd) })
+    }
+    let rectangle = Rectangle { to, from, size };
+    let is_across = size[1] == 1 || (size[0] > 1 && to.strides[0].abs() < to.strides[1].abs());
+    let rectangle = &if is_across { rectangle.transposed() } else { rectangle };
+    // SAFETY: the caller's promise.
+    unsafe {
+        match width {
+            _ if size.contains(&0) => {}
+            1 => typed::<u8>(level, rectangle),
+            2 => typed::<u16>(level, rectangle),
+            4 => typed::<u32>(level, rectangle),
+            8 => typed::<u64>(level, rectangle),
+            _ => typed::<[u64; 2]>(level, rectangle),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Rectangle {
+    to: Grid,
+    from: Grid,
+    size: [usize; 2],
+}
+
+/// The first of each `side` among `len` positions. The last one overlaps its neighbour, so that none is cut short.
+#[inline(always)]
+fn starts(len: usize, side: usize) -> impl Iterator<Item = usize> {
+    (0..len.div_ceil(side)).map(move |index| (index * side).min(len - side))
+}
+
+// Each method's contract is that of `copy_rectangle`.
+impl Rectangle {
+    #[inline(always)]
+    fn transposed(self) -> Self {
+        let swapped = |grid: Grid| Grid { strides: [grid.strides[1], grid.strides[0]], ..grid };
+        Rectangle { to: swapped(self.to), from: swapped(self.from), size: [self.size[1], self.size[0]] }
+    }
+
+    #[inline(always)]
+    fn at<T>(self, line: usize, index: usize) -> (*mut T, *const T) {
+        (self.to.at(size_of::<T>(), [line, index]).cast(), self.from.at(size_of::<T>(), [line, index]).cast())
+    }
+
+    #[inline(always)]
+    unsafe fn copy<S: Simd, T: Copy>(self, simd: S) {
+        let ([lines, len], [to, from]) = (self.size, [self.to.strides, self.from.strides]);
+        let side = lines.min(len) * size_of::<T>();
+        let is_wide = side >= <S::u8s as SimdBase<S>>::LEN;
+        // SAFETY: the caller's promise, and each vector's lanes are as wide as `T`.
+        unsafe {
+            match (to[1], from[1], size_of::<T>()) {
+                (1, 0 | 1, _) if len * size_of::<T>() < LONG_LINE => match len * size_of::<T>() {
+                    ..4 => self.short_lines::<T, 1>(),
+                    4..8 => self.short_lines::<T, 4>(),
+                    8..16 => self.short_lines::<T, 8>(),
+                    16..32 => self.short_lines::<T, 16>(),
+                    32..64 => self.short_lines::<T, 32>(),
+                    _ => self.short_lines::<T, 64>(),
+                },
+                (1, 0 | 1, _) => self.lines::<T>(),
+                _ if to[1] != 1 || from[0] != 1 || lines == 1 => self.lines::<T>(),
+                (_, _, 1) if is_wide => self.squares::<S, S::u8s>(simd),
+                (_, _, 2) if is_wide => self.squares::<S, S::u16s>(simd),
+                (_, _, 4) if is_wide => self.squares::<S, S::u32s>(simd),
+                (_, _, 8) if is_wide => self.squares::<S, S::u64s>(simd),
+                (_, 2, _) if lines == 2 => self.split::<T, 2>(),
+                (_, 3, _) if lines == 3 => self.split::<T, 3>(),
+                (_, 4, _) if lines == 4 => self.split::<T, 4>(),
+                _ if (len, to[0]) == (2, 2) => self.weave::<T, 2>(),
+                _ if (len, to[0]) == (3, 3) => self.weave::<T, 3>(),
+                _ if (len, to[0]) == (4, 4) => self.weave::<T, 4>(),
+                (_, _, 1) if side >= 16 => self.squares::<S, u8x16<S>>(simd),
+                (_, _, 2) if side >= 16 => self.squares::<S, u16x8<S>>(simd),
+                (_, _, 4) if side >= 16 => self.squares::<S, u32x4<S>>(simd),
+                _ => self.lines::<T>(),
+            }
+        }
+    }
+
+    /// Contiguous lines, from such lines or from one element each, in moves of `BYTES` or of one element.
+    #[inline(always)]
+    unsafe fn short_lines<T: Copy, const BYTES: usize>(self) {
+        let ([lines, len], side) = (self.size, (BYTES / size_of::<T>()).max(1));
+        for line in 0..lines {
+            let (to, from) = self.at::<T>(line, 0);
+            // SAFETY: every move lies in the line.
+            unsafe {
+                // An opaque bound keeps the compiler from turning these into calls of the C library.
+                let (mut at, last) = (0, len - side);
+                if self.from.strides[1] == 0 {
+                    let values = [from.read(); 64];
+                    while at < last {
+                        to.add(at).copy_from_nonoverlapping(values.as_ptr(), side);
+                        at = last.min(at + side);
+                    }
+                    to.add(last).copy_from_nonoverlapping(values.as_ptr(), side);
+                } else {
+                    while at < last {
+                        to.add(at).copy_from_nonoverlapping(from.add(at), side);
+                        at = last.min(at + side);
+                    }
+                    to.add(last).copy_from_nonoverlapping(from.add(last), side);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn lines<T: Copy>(self) {
+        // A loop of a few elements costs more to start than to run.
+        let is_short = self.size[1] < 8.min(self.size[0]) && self.to.strides[0] < 16;
+        let rectangle = if is_short { self.transposed() } else { self };
+        let [lines, len] = rectangle.size;
+        for line in 0..lines {
+            let (to, from) = rectangle.at::<T>(line, 0);
+            // SAFETY: the line lies in the rectangle. Constant strides let the compiler use vectors.
+            unsafe {
+                match (rectangle.to.strides[1], rectangle.from.strides[1]) {
+                    (1, 1) => to.copy_from_nonoverlapping(from, len),
+                    (1, 0) => {
+                        let value = from.read();
+                        (0..len).for_each(|index| to.add(index).write(value));
+                    }
+                    (1, -1) => copy_line((to, 1), (from, -1), len),
+                    (1, 2) => copy_line((to, 1), (from, 2), len),
+                    (1, 3) => copy_line((to, 1), (from, 3), len),
+                    (to_stride, from_stride) => copy_line((to, to_stride), (from, from_stride), len),
+                }
+            }
+        }
+    }
+
+    /// Takes `N` lines apart from a source that interleaves them.
+    #[inline(always)]
+    unsafe fn split<T: Copy, const N: usize>(self) {
+        let (to, from) = (std::array::from_fn::<_, N, _>(|line| self.at::<T>(line, 0).0), self.at::<T>(0, 0).1);
+        for index in 0..self.size[1] {
+            // SAFETY: the elements lie in the rectangle.
+            unsafe {
+                let values: [T; N] = std::array::from_fn(|line| from.add(index * N + line).read());
+                (0..N).for_each(|line| to[line].add(index).write(values[line]));
+            }
+        }
+    }
+
+    /// Undoes [`split`](Self::split).
+    #[inline(always)]
+    unsafe fn weave<T: Copy, const N: usize>(self) {
+        let (to, from) = (self.at::<T>(0, 0).0, std::array::from_fn::<_, N, _>(|index| self.at::<T>(0, index).1));
+        for line in 0..self.size[0] {
+            // SAFETY: the elements lie in the rectangle.
+            unsafe {
+                let values = from.map(|from| from.add(line).read());
+                (0..N).for_each(|index| to.add(line * N + index).write(values[index]));
+            }
+        }
+    }
+
+    /// Transposes squares in registers. One of more than [`MAX_LANES`] is done in two stages, as if in interleaved bands.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices keep the square in registers")]
+    unsafe fn squares<S: Simd, V: SimdBase<S>>(self, simd: S) {
+        let (height, zero) = (V::LEN.min(MAX_LANES), V::splat(simd, V::Element::default()));
+        let (bands, mut square) = (V::LEN / height, [[zero; MAX_LANES]; 4]);
+        for line in starts(self.size[0], V::LEN) {
+            for index in starts(self.size[1], V::LEN) {
+                // SAFETY: the square lies in the rectangle.
+                unsafe {
+                    for band in 0..bands {
+                        let mut vectors = [zero; MAX_LANES];
+                        for vector in 0..height {
+                            let from = self.at::<V::Element>(line, index + vector * bands + band).1;
+                            prefetch(from.wrapping_byte_add(LINE_BYTES));
+                            vectors[vector] = load(simd, from);
+                        }
+                        shuffle(&mut vectors, height);
+                        square[band] = vectors;
+                    }
+                    for vector in 0..height {
+                        let mut vectors = [zero; MAX_LANES];
+                        (0..bands).for_each(|band| vectors[band] = square[band][vector]);
+                        shuffle(&mut vectors, bands);
+                        for band in 0..bands {
+                            let to = self.at::<V::Element>(line + vector * bands + band, index).0;
+                            prefetch(to.wrapping_byte_add(2 * LINE_BYTES));
+                            store(vectors[band], to);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_line<T>(to: (*mut T, isize), from: (*const T, isize), len: usize) {
+    for index in 0..len as isize {
+        // SAFETY: the caller vouches for `len` elements at these strides.
+        unsafe { to.0.offset(index * to.1).write(from.0.offset(index * from.1).read()) }
+    }
+}

@@ -1,0 +1,175 @@
+//! Reductions, scans and searches of a piece's rows, with the lower levels of each row's tree in registers.
+
+mod reduce;
+mod scan;
+mod search;
+#[cfg(test)]
+mod tests;
+
+use fearless_simd::prelude::*;
+use reduce::reduce;
+use scan::scan;
+use search::search;
+
+use crate::DType;
+use crate::expr::program::Primitive;
+use crate::ops::copy::Grid;
+use crate::simd::Level;
+
+/// Contiguous lines of values. Each is a row, or if `across` has one value of every row.
+pub(super) struct Forest {
+    pub level: Level,
+    pub values: Grid,
+    /// Lines, and values in each.
+    pub size: [usize; 2],
+    pub across: bool,
+    /// Has room for the values, and a vector more.
+    pub scratch: *mut u8,
+}
+
+/// A type in a vector's lanes.
+trait Lane: SimdElement {
+    type Vector<S: Simd>: SimdBase<S, Element = Self>;
+    const IS_FLOAT: bool;
+    const GREATEST: Self;
+    /// Adding it changes nothing.
+    const NOTHING: Self;
+
+    fn of_bits(bits: u64) -> Self;
+    fn xor<S: Simd>(a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    /// As [`Primitive::Min`].
+    fn least<S: Simd>(a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+}
+
+macro_rules! lanes {
+    ($($type:ident $vector:ident, $is_float:literal, $greatest:expr, $nothing:expr, $of:expr, $xor:expr, $least:expr;)*) => {$(
+        #[allow(clippy::unnecessary_cast, clippy::redundant_closure_call, reason = "one body serves every type")]
+        impl Lane for $type {
+            type Vector<S: Simd> = S::$vector;
+            const IS_FLOAT: bool = $is_float;
+            const GREATEST: Self = $greatest;
+            const NOTHING: Self = $nothing;
+
+            #[inline(always)]
+            fn of_bits(bits: u64) -> Self {
+                $of(bits as _)
+            }
+            #[inline(always)]
+            fn xor<S: Simd>(a: S::$vector, b: S::$vector) -> S::$vector {
+                $xor(a, b)
+            }
+            #[inline(always)]
+            fn least<S: Simd>(a: S::$vector, b: S::$vector) -> S::$vector {
+                $least(a, b)
+            }
+        }
+    )*};
+    (unsigned $($type:ident $vector:ident),*) => {
+        lanes!($($type $vector, false, $type::MAX, 0, $type::from_le, std::ops::BitXor::bitxor, SimdBase::<S>::min;)*);
+    };
+    (float $($type:ident $vector:ident),*) => {
+        lanes!($($type $vector, true, $type::INFINITY, -0.0, $type::from_bits, xor_floats::<S, _>, least_float::<S, _>;)*);
+    };
+}
+lanes!(unsigned u8 u8s, u16 u16s, u32 u32s, u64 u64s);
+lanes!(float f32 f32s, f64 f64s);
+
+#[inline(always)]
+fn xor_floats<S: Simd, V: SimdFloat<S>>(a: V, b: V) -> V {
+    V::from_bits(a.to_bits() ^ b.to_bits())
+}
+
+/// Each choice takes its second operand on a tie or a NaN, so their union has any NaN and any minus sign.
+#[inline(always)]
+fn least_float<S: Simd, V: SimdFloat<S>>(a: V, b: V) -> V {
+    V::from_bits(a.simd_lt(b).select(a, b).to_bits() | b.simd_lt(a).select(b, a).to_bits())
+}
+
+/// A reduction or a scan of one type.
+#[derive(Clone, Copy)]
+pub(super) struct Fold {
+    run: unsafe fn(&Forest, u64, Grid, Option<Grid>),
+    /// Flipping these bits makes the extreme that is wanted the least, of floats or of unsigned integers.
+    flip: u64,
+}
+
+macro_rules! by_lane {
+    ($dtype:expr, $function:ident $(, $more:expr)?) => {
+        match ($dtype, $dtype.size()) {
+            (DType::F32, _) => $function::<f32 $(, $more)?>,
+            (DType::F64, _) => $function::<f64 $(, $more)?>,
+            (_, 1) => $function::<u8 $(, $more)?>,
+            (_, 2) => $function::<u16 $(, $more)?>,
+            (_, 4) => $function::<u32 $(, $more)?>,
+            _ => $function::<u64 $(, $more)?>,
+        }
+    };
+}
+
+impl Fold {
+    pub(super) fn reduction(primitive: Primitive, dtype: DType) -> Option<Fold> {
+        let sign = 1 << (8 * dtype.size() - 1);
+        let flip = match primitive {
+            Primitive::Add => 0,
+            _ if dtype.is_float() => sign * u64::from(primitive == Primitive::Max),
+            _ => (sign * u64::from(dtype.is_signed())) ^ (u64::MAX * u64::from(primitive == Primitive::Max)),
+        };
+        let run = match (primitive, dtype) {
+            (Primitive::Add, DType::F32) => reduce::<f32, true>,
+            (Primitive::Add, DType::F64) => reduce::<f64, true>,
+            (Primitive::Add, DType::I64 | DType::U64) => reduce::<u64, true>,
+            (Primitive::Min | Primitive::Max, _) => by_lane!(dtype, reduce, false),
+            _ => return None,
+        };
+        Some(Fold { run, flip })
+    }
+
+    pub(super) fn scan(dtype: DType) -> Option<Fold> {
+        let run = match dtype {
+            DType::F32 => scan::<f32>,
+            DType::F64 => scan::<f64>,
+            DType::I64 | DType::U64 => scan::<u64>,
+            _ => return None,
+        };
+        Some(Fold { run, flip: 0 })
+    }
+
+    /// Writes each row's total to the start of `out`; or, as a scan, each value's start plus the values before it.
+    ///
+    /// # Safety
+    /// The forest holds values of this type. `out` is apart from it, and has room for the results and a vector more. A
+    /// scan has `starts`, whose first stride is that of rows.
+    pub(super) unsafe fn run(&self, forest: &Forest, out: Grid, starts: Option<Grid>) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.run)(forest, self.flip, out, starts) }
+    }
+}
+
+#[inline(always)]
+fn low_bits(count: usize) -> u64 {
+    if count < 64 { (1 << count) - 1 } else { u64::MAX }
+}
+
+impl Forest {
+    #[inline(always)]
+    fn line<T>(&self, line: usize) -> *const T {
+        self.values.at(size_of::<T>(), [line, 0]).cast()
+    }
+}
+
+/// Finds where each row first has a given value. Any NaN counts as that value.
+#[derive(Clone, Copy)]
+pub(super) struct Search(unsafe fn(&Forest, *const u8, *mut u64));
+
+impl Search {
+    pub(super) fn of(dtype: DType) -> Search {
+        Search(by_lane!(dtype, search))
+    }
+
+    /// # Safety
+    /// The forest holds values of this type, and `wanted` has one from each row. `found` has room for each row.
+    pub(super) unsafe fn run(&self, forest: &Forest, wanted: *const u8, found: *mut u64) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0(forest, wanted, found) }
+    }
+}

@@ -1,0 +1,86 @@
+//! Each kernel against scalar code, on each instruction set.
+
+use super::*;
+use crate::simd::levels;
+
+/// Calls `check` with seeded forests of `value`s, their rows, and room for any results.
+fn each_forest<T: Copy + Default>(value: fn(&mut fastrand::Rng) -> T, check: impl Fn(&Forest, &[Vec<T>], *mut u8)) {
+    for (seed, level) in (0..300).zip(levels().into_iter().cycle()) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let size = [[1, 5, 70][random.usize(..3)], [4, 70, 1200][random.usize(..3)]].map(|most| random.usize(1..=most));
+        let (pitch, across) = (size[1] + random.usize(..3), random.bool());
+        let mut values: Vec<T> = (0..size[0] * pitch).map(|_| value(&mut random)).collect();
+        let [rows, leaves] = if across { [(size[1], 1), (size[0], pitch)] } else { [(size[0], pitch), (size[1], 1)] };
+        let row = |row: usize| (0..leaves.0).map(|leaf| values[row * rows.1 + leaf * leaves.1]).collect();
+        let rows: Vec<Vec<T>> = (0..rows.0).map(row).collect();
+        let [mut scratch, mut out] = [(); 2].map(|()| vec![0u64; values.len() + 8]);
+        let values = Grid::row_major(values.as_mut_ptr().cast(), pitch);
+        let forest = Forest { level, values, size, across, scratch: scratch.as_mut_ptr().cast() };
+        check(&forest, &rows, out.as_mut_ptr().cast());
+    }
+}
+
+fn tree(values: &[f32]) -> f32 {
+    match values.split_at(values.len().next_power_of_two() / 2) {
+        ([], only) => only[0],
+        (left, right) => tree(left) + tree(right),
+    }
+}
+
+#[test]
+fn sums_and_scans_follow_the_tree() {
+    each_forest(
+        |random| random.f32() - 0.5,
+        |forest, rows, out| {
+            let (out, mut start) = (Grid::row_major(out, forest.size[1]), 0.3f32);
+            let found = |at: [usize; 2]| {
+                // SAFETY: the fold has written it.
+                unsafe { out.at(4, at).cast::<f32>().read() }
+            };
+            // SAFETY: the forest holds that type, and the room is large enough.
+            unsafe { Fold::reduction(Primitive::Add, DType::F32).unwrap().run(forest, out, None) };
+            rows.iter().enumerate().for_each(|(number, row)| assert_eq!(found([0, number]), tree(row)));
+
+            let starts = Grid { pointer: (&raw mut start).cast(), strides: [0, 0] };
+            // SAFETY: as above.
+            unsafe { Fold::scan(DType::F32).unwrap().run(forest, out, Some(starts)) };
+            for (number, row) in rows.iter().enumerate() {
+                for leaf in (0..row.len()).step_by(1 + row.len() / 40) {
+                    let subtrees = (0..12).rev().filter(|level| leaf >> level & 1 == 1);
+                    let subtrees =
+                        subtrees.map(|level| tree(&row[leaf >> level << level ^ 1 << level..][..1 << level]));
+                    let expected = subtrees.fold(start, |sum, subtree| sum + subtree);
+                    assert_eq!(found(if forest.across { [leaf, number] } else { [number, leaf] }), expected);
+                }
+            }
+        },
+    );
+}
+
+fn check_extremes<T: Copy + Default + PartialOrd>(dtype: DType, value: fn(&mut fastrand::Rng) -> T) {
+    each_forest(value, |forest, rows, out| {
+        for (primitive, beats) in [(Primitive::Min, T::lt as fn(&T, &T) -> bool), (Primitive::Max, T::gt)] {
+            let first = |row: &Vec<T>| {
+                let best = (0..row.len()).fold(0, |best, leaf| if beats(&row[leaf], &row[best]) { leaf } else { best });
+                row.iter().position(|x| x.partial_cmp(x).is_none()).unwrap_or(best) as u64
+            };
+            let mut found = vec![0; rows.len()];
+            // SAFETY: the forest holds that type, and the room is large enough.
+            unsafe {
+                Fold::reduction(primitive, dtype).unwrap().run(forest, Grid::row_major(out, 0), None);
+                Search::of(dtype).run(forest, out, found.as_mut_ptr());
+            }
+            assert_eq!(found, rows.iter().map(first).collect::<Vec<_>>(), "{primitive:?} of {dtype}");
+        }
+    });
+}
+
+#[test]
+fn the_first_extreme_is_found_in_every_width() {
+    check_extremes(DType::I8, |random| random.i8(..));
+    check_extremes(DType::U16, |random| random.u16(..));
+    check_extremes(DType::I32, |random| random.i32(..-5));
+    check_extremes(DType::U64, |random| random.u64(..));
+    check_extremes(DType::F32, |random| (f32::from(random.i16(-1..900)).sqrt()).round());
+    check_extremes(DType::F64, |random| (random.f64() * 9.0 - 4.5).round());
+}

@@ -1,0 +1,233 @@
+//! A program with its loops chosen. Values of 8 and 16 bits stay that narrow until a step needs them wider.
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
+use super::forest::{Fold, Search};
+use crate::expr::cpu::{Loop, conversion, loop_of, loop_of_pair, normalise};
+use crate::expr::program::{Action, Extent, Primitive, Program, Step, Value};
+use crate::{DType, Error, Result};
+
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    Constant(u64),
+    Scalar(usize),
+    Load(usize),
+    Offset(usize),
+    Apply(Loop),
+    /// A reduction, or with a second operand a scan.
+    Fold(Fold),
+    /// Its operands are the values, their extremes, and the values' positions if those are not their own.
+    Locate(Search),
+}
+
+pub(super) struct Line {
+    pub work: Work,
+    /// Numbers of earlier lines.
+    pub operands: SmallVec<[usize; 3]>,
+    pub extent: Extent,
+    /// Bytes in each value.
+    pub width: usize,
+    /// Lines run in the order of this. Those that share one are of one kind, and only loops feed others in it.
+    pub phase: usize,
+    /// The slot that its values are written to.
+    pub store: Option<usize>,
+}
+
+/// Phases in a round: leaves, loops over rows, loops over elements, folds and searches.
+pub(super) const PHASES: usize = 5;
+
+/// A line, and the type that it holds a value in.
+#[derive(Clone, Copy)]
+struct Held {
+    line: usize,
+    dtype: DType,
+}
+
+struct Writer<'a> {
+    program: &'a Program,
+    lines: Vec<Line>,
+    /// Each step's value, as it is first made.
+    made: Vec<Held>,
+    /// How many steps and stores take each value.
+    uses: Vec<usize>,
+    converted: HashMap<(usize, DType), usize>,
+    reduced: HashMap<(Value, Primitive), Held>,
+    /// Round 0 is for uniform values.
+    round: usize,
+}
+
+/// Some of the lines may be of no use.
+pub(super) fn lines_of(program: &Program) -> Result<Vec<Line>> {
+    let mut uses = vec![0; program.steps.len()];
+    let operands = program.steps.iter().flat_map(|step| step.operands.iter().copied());
+    operands.chain(program.stores.iter().map(|store| store.value)).for_each(|value| uses[value] += 1);
+    let (converted, reduced) = Default::default();
+    let mut writer = Writer { program, lines: Vec::new(), made: Vec::new(), uses, converted, reduced, round: 1 };
+    for (value, step) in program.steps.iter().enumerate() {
+        writer.round += usize::from(value > 0 && program.steps[value - 1].is_collective() && !step.is_collective());
+        let held = writer.step(step)?;
+        writer.made.push(held);
+    }
+    // An output may be an input, so stores wait for the last round.
+    let last = writer.lines.iter().map(|line| (line.phase + 2) / PHASES).max();
+    writer.round = last.unwrap_or(0).max(1);
+    for store in &program.stores {
+        let (line, copy) = (writer.line_as(store.value, store.dtype), conversion(store.dtype, store.dtype));
+        let Held { line, .. } = writer.push(Work::Apply(copy), &[line], store.extent, store.dtype);
+        writer.lines[line].store = Some(store.slot);
+    }
+    Ok(writer.lines)
+}
+
+impl Writer<'_> {
+    fn push(&mut self, work: Work, operands: &[usize], extent: Extent, dtype: DType) -> Held {
+        let kind = match work {
+            Work::Apply(_) => 1 + usize::from(extent == Extent::Element),
+            Work::Fold(_) => 3,
+            Work::Locate(_) => 4,
+            _ => 0,
+        };
+        let gap = usize::from(!matches!(work, Work::Apply(_)));
+        let earliest = operands.iter().map(|&operand| self.lines[operand].phase + gap).max().unwrap_or(0);
+        let round = if extent == Extent::Uniform { 0 } else { self.round };
+        let phase = round.max(earliest.saturating_sub(kind).div_ceil(PHASES)) * PHASES + kind;
+        self.lines.push(Line { work, operands: operands.into(), extent, width: dtype.size(), phase, store: None });
+        Held { line: self.lines.len() - 1, dtype }
+    }
+
+    /// The line that holds `value` as `dtype`, which is its computed type or one that is computed in that.
+    fn line_as(&mut self, value: Value, dtype: DType) -> usize {
+        let (made, step) = (self.made[value], &self.program.steps[value]);
+        if made.dtype == dtype {
+            return made.line;
+        }
+        if let Some(&line) = self.converted.get(&(value, dtype)) {
+            return line;
+        }
+        let from = if dtype == step.dtype { made.dtype } else { step.dtype };
+        let operand = self.line_as(value, from);
+        let Held { line, .. } = self.push(Work::Apply(conversion(from, dtype)), &[operand], step.extent, dtype);
+        self.converted.insert((value, dtype), line);
+        line
+    }
+
+    fn computed(&mut self, value: Value) -> usize {
+        self.line_as(value, self.program.steps[value].dtype)
+    }
+
+    fn step(&mut self, step: &Step) -> Result<Held> {
+        let mut leaf = |work, dtype| self.push(work, &[], step.extent, dtype);
+        Ok(match step.action {
+            Action::Constant(bits) => leaf(Work::Constant(bits), step.dtype),
+            Action::Scalar(index) => leaf(Work::Scalar(index), step.dtype),
+            Action::Offset(slot) => leaf(Work::Offset(slot), step.dtype),
+            Action::Load(slot, DType::Bool) => {
+                let bytes = leaf(Work::Load(slot), DType::Bool);
+                self.push(Work::Apply(normalise()), &[bytes.line], step.extent, DType::Bool)
+            }
+            Action::Load(slot, dtype) => leaf(Work::Load(slot), dtype),
+            Action::Apply(Primitive::Narrow(dtype)) => match self.wrapped(step.operands[0], dtype) {
+                Some(held) => held,
+                None => Held { line: self.line_as(step.operands[0], dtype), dtype },
+            },
+            Action::Apply(Primitive::Cast) if (self.made[step.operands[0]].dtype, step.dtype) == TRUTH_AS_NUMBER => {
+                Held { dtype: DType::U8, ..self.made[step.operands[0]] }
+            }
+            Action::Apply(primitive) => match [0, 1].into_iter().find_map(|side| self.paired(primitive, step, side)) {
+                Some(held) => held,
+                None => self.apply(primitive, step)?,
+            },
+            Action::Reduce(primitive) => self.reduce(primitive, step.operands[0])?,
+            Action::Locate(primitive) => {
+                let extremes = self.reduce(primitive, step.operands[0])?;
+                let values = [self.line_as(step.operands[0], extremes.dtype), extremes.line];
+                let positions = step.operands.get(1).map(|&positions| self.computed(positions));
+                let operands: Vec<_> = values.into_iter().chain(positions).collect();
+                self.push(Work::Locate(Search::of(extremes.dtype)), &operands, step.extent, step.dtype)
+            }
+            Action::Scan => {
+                let fold = Fold::scan(step.dtype).ok_or_else(|| missing(Primitive::Add, step.dtype))?;
+                let operands = [0, 1].map(|index| self.computed(step.operands[index]));
+                self.push(Work::Fold(fold), &operands, step.extent, step.dtype)
+            }
+        })
+    }
+
+    /// The narrow integer type, if there is one, in which `value` is made.
+    fn narrow_integer(&self, value: Value) -> Option<DType> {
+        Some(self.made[value].dtype).filter(|dtype| dtype.is_integer() && dtype.size() < 4)
+    }
+
+    /// Whether `value` is sure to lie in the range of the narrow integer type `dtype`.
+    fn fits(&self, value: Value, dtype: DType) -> bool {
+        let (span, step) = (1i64 << (8 * dtype.size()), &self.program.steps[value]);
+        let least = if dtype.is_signed() { -span / 2 } else { 0 };
+        match step.action {
+            Action::Constant(bits) if dtype.is_signed() => (least..least + span).contains(&(bits as i32).into()),
+            Action::Constant(bits) => bits < span as u64,
+            _ => self.made[value].dtype == dtype,
+        }
+    }
+
+    /// The low bits of `value`, straight from those of its operands, where that is the same and spares widening them.
+    fn wrapped(&mut self, value: Value, dtype: DType) -> Option<Held> {
+        use Primitive::{Add, And, Mul, Neg, Or, Sub, Xor};
+        let step = &self.program.steps[value];
+        let Action::Apply(primitive @ (Neg | Add | Sub | Mul | And | Or | Xor)) = step.action else { return None };
+        let is_ready = |&operand: &Value| {
+            self.narrow_integer(operand) == Some(dtype) || self.program.steps[operand].extent == Extent::Uniform
+        };
+        let run =
+            loop_of(primitive, dtype, dtype).filter(|_| dtype.is_integer() && step.operands.iter().all(is_ready))?;
+        let operands: Vec<_> = step.operands.iter().map(|&operand| self.line_as(operand, dtype)).collect();
+        Some(self.push(Work::Apply(run), &operands, step.extent, dtype))
+    }
+
+    /// One loop for a step and its operand on this `side`, if nothing else needs that.
+    fn paired(&mut self, second: Primitive, step: &Step, side: usize) -> Option<Held> {
+        let (inner, other) = (*step.operands.get(side)?, *step.operands.get(1 - side)?);
+        let Action::Apply(first) = self.program.steps[inner].action else { return None };
+        let run = loop_of_pair([first, second], side == 1, step.dtype)?;
+        let line = &self.lines[self.made[inner].line];
+        let [a, b] = line.operands[..] else { return None };
+        (self.uses[inner] == 1 && line.extent == step.extent).then(|| {
+            let c = self.computed(other);
+            self.push(Work::Apply(run), &[a, b, c], step.extent, step.dtype)
+        })
+    }
+
+    fn apply(&mut self, primitive: Primitive, step: &Step) -> Result<Held> {
+        use Primitive::{Eq, Le, Lt, Max, Min, Ne};
+        let narrow = step.operands.iter().find_map(|&operand| self.narrow_integer(operand)).filter(|&dtype| {
+            matches!(primitive, Eq | Ne | Lt | Le | Min | Max)
+                && step.operands.iter().all(|&operand| self.fits(operand, dtype))
+        });
+        let taken = |operand: Value| narrow.unwrap_or(self.program.steps[operand].dtype);
+        let (from, to) = (taken(step.operands[0]), narrow.filter(|_| step.dtype != DType::Bool).unwrap_or(step.dtype));
+        let types: Vec<_> = step.operands.iter().map(|&operand| (operand, taken(operand))).collect();
+        let operands: Vec<_> = types.into_iter().map(|(operand, dtype)| self.line_as(operand, dtype)).collect();
+        let run = loop_of(primitive, from, to).ok_or_else(|| missing(primitive, from))?;
+        Ok(self.push(Work::Apply(run), &operands, step.extent, to))
+    }
+
+    fn reduce(&mut self, primitive: Primitive, value: Value) -> Result<Held> {
+        if let Some(&held) = self.reduced.get(&(value, primitive)) {
+            return Ok(held);
+        }
+        let narrow = self.narrow_integer(value).filter(|_| primitive != Primitive::Add);
+        let dtype = narrow.unwrap_or(self.program.steps[value].dtype);
+        let fold = Fold::reduction(primitive, dtype).ok_or_else(|| missing(primitive, dtype))?;
+        let operand = self.line_as(value, dtype);
+        let held = self.push(Work::Fold(fold), &[operand], Extent::Row, dtype);
+        self.reduced.insert((value, primitive), held);
+        Ok(held)
+    }
+}
+
+/// A cast that changes no byte, if its result is held narrow.
+const TRUTH_AS_NUMBER: (DType, DType) = (DType::Bool, DType::U32);
+
+fn missing(primitive: Primitive, dtype: DType) -> Error {
+    Error::Compile(format!("there is no {primitive:?} of {dtype}"))
+}

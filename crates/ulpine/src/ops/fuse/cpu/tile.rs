@@ -1,0 +1,197 @@
+//! How a geometry is cut into pieces, and where those lie in its arrays.
+
+use std::ops::Range;
+
+use crate::expr::program::{Action, Extent, Program};
+use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
+
+/// The most elements in a piece, whose values should stay in the second-level cache.
+const LARGEST: usize = 1 << 16;
+/// From this many elements on, finding a piece's place costs less than copying it.
+const WORTH_A_PIECE: usize = 1 << 12;
+/// Shorter rows are folded side by side, since each would leave most of a vector idle.
+const SHORT_ROW: usize = 8;
+/// Lines that a piece needs for an array to be transposed in registers.
+const SQUARE: usize = 16;
+
+/// Some rows, and a stretch of each.
+#[derive(Clone, Copy)]
+pub(super) struct Piece {
+    pub start: [usize; 2],
+    pub size: [usize; 2],
+    pub segment: usize,
+}
+
+impl Piece {
+    pub(super) const SINGLE: Piece = Piece { start: [0, 0], size: [1, 1], segment: 0 };
+
+    /// What values of `extent` cover of it.
+    pub(super) fn part(&self, extent: Extent) -> Piece {
+        match extent {
+            Extent::Uniform => Piece::SINGLE,
+            Extent::Row => Piece { start: [self.start[ROWS], 0], size: [self.size[ROWS], 1], ..*self },
+            Extent::Element => *self,
+        }
+    }
+}
+
+/// The most that a piece covers.
+#[derive(Clone, Copy)]
+pub(in crate::ops::fuse) struct Tile {
+    size: [usize; 2],
+    counts: [usize; 2],
+    /// No piece has rows on both sides of a multiple of this.
+    period: usize,
+    pub(super) elements: usize,
+    /// Whether neighbouring values in a piece belong to different rows.
+    pub(super) across: bool,
+    pub(super) has_folds: bool,
+    /// Whether elements are needed again after a fold.
+    pub(super) is_reread: bool,
+}
+
+impl Tile {
+    pub(super) fn choose(program: &Program, geometry: &Geometry) -> Tile {
+        let counts = [ROWS, ALONG].map(|space| geometry.count(space));
+        let (rows, length) = (counts[ROWS], counts[ALONG].max(1));
+        let across = rows > 1
+            && (geometry.across || length == 1 || (program.rounds > 0 && length < SHORT_ROW && rows >= SQUARE));
+        let (has_folds, is_reread) = (program.rounds > 0, program.rounds > 0 && !program.only_reduces());
+        let [outer, inner] = if across { [ALONG, ROWS] } else { [ROWS, ALONG] };
+        let transposes = counts[outer] > 1 && geometry.operands.iter().any(|operand| operand.is_denser(outer, inner));
+
+        // A long program has many runs, which together must stay small.
+        let most = (LARGEST >> (program.steps.len() / 64 + program.slots / 8).min(6)).max(1024);
+        let has_loops = program.steps.iter().any(|step| {
+            step.extent == Extent::Element && !matches!(step.action, Action::Load(_, stored) if !stored.is_half())
+        });
+        let usual = match has_folds {
+            true if has_loops || is_reread => most / 4,
+            true => most,
+            false => most / 2,
+        };
+        let is_periodic =
+            geometry.sizes[ROWS][0].saturating_mul(length) >= WORTH_A_PIECE && geometry.sizes[ROWS][0] >= SQUARE;
+        let period = if is_periodic { geometry.sizes[ROWS][0] } else { rows.max(1) };
+        let limits = [period, length];
+
+        let mut size = [0; 2];
+        if !has_folds {
+            size[inner] = limits[inner].min(if transposes { (usual / limits[outer]).max(256) } else { usual });
+            size[outer] = usual / size[inner];
+        } else if !across {
+            size[ALONG] = if length <= most { length } else { usual };
+            size[ROWS] = (usual / size[ALONG]).max(if transposes { SQUARE.min(most / size[ALONG]) } else { 1 });
+        } else if length <= most / if is_reread { 64 } else { 1024 } {
+            // Whole rows spare further passes, but short lines of a large array come from memory slowly.
+            size = [(usual / length).max(64).next_multiple_of(SQUARE), length];
+        } else {
+            let wide = period.div_ceil(period.div_ceil(most / 32));
+            size = [wide, 1 << (most / wide).ilog2()];
+        }
+        let size = [ROWS, ALONG].map(|space| size[space].clamp(1, limits[space]));
+        Tile { size, counts, period, elements: rows * counts[ALONG], across, has_folds, is_reread }
+    }
+
+    /// Pieces along each row.
+    pub(super) fn segments(&self) -> usize {
+        self.counts[ALONG].div_ceil(self.size[ALONG]).max(1)
+    }
+
+    pub(super) fn pieces(&self) -> usize {
+        self.counts[ROWS] / self.period * self.period.div_ceil(self.size[ROWS]) * self.segments()
+    }
+
+    /// The pieces of these numbers, which run through memory in order.
+    pub(super) fn numbered(&self, numbers: Range<usize>) -> impl Iterator<Item = Piece> {
+        let (bands, segments) = (self.period.div_ceil(self.size[ROWS]), self.segments());
+        numbers.map(move |number| {
+            let (periods, number) = (number / (bands * segments), number % (bands * segments));
+            let at =
+                if self.across { [number % bands, number / bands] } else { [number / segments, number % segments] };
+            let start = [ROWS, ALONG].map(|space| at[space] * self.size[space]);
+            let ends = [self.period, self.counts[ALONG]];
+            let size = [ROWS, ALONG].map(|space| self.size[space].min(ends[space] - start[space]));
+            Piece { start: [periods * self.period + start[ROWS], start[ALONG]], size, segment: at[ALONG] }
+        })
+    }
+
+    /// The most values in a piece.
+    pub(super) fn capacity(&self) -> usize {
+        self.size[ROWS] * self.size[ALONG]
+    }
+}
+
+impl Operand {
+    /// Whether its neighbours in `space` lie nearer each other than those in `other`, and are not one element.
+    pub(super) fn is_denser(&self, space: usize, other: usize) -> bool {
+        self.element_bytes > 0 && (1..self.strides[other][0].abs()).contains(&self.strides[space][0].abs())
+    }
+}
+
+impl Geometry {
+    /// Leaves the densest axis alone along the rows, and makes the others tell them apart. A piece is then evenly spaced
+    /// in more of the arrays. The axis along which some array is to be transposed, if there is one, comes first.
+    pub(super) fn make_lines_rows(&mut self) {
+        fn rearrange<T: Copy>(axes: &mut [PerAxis<T>; 2], dense: usize, has_other: bool) {
+            let other = axes[1 - dense].iter().filter(|_| has_other);
+            let rows = other.chain(&axes[dense][1..]).copied().collect();
+            (axes[ALONG], axes[ROWS]) = (PerAxis::from_slice(&axes[dense][..1]), rows);
+        }
+        let dense = if self.across { ROWS } else { ALONG };
+        let has_other = self.count(1 - dense) > 1;
+        if self.across && has_other || self.sizes[dense].len() > 1 {
+            rearrange(&mut self.sizes, dense, has_other);
+            self.operands.iter_mut().for_each(|operand| rearrange(&mut operand.strides, dense, has_other));
+            self.across = false;
+        }
+    }
+
+    /// The operand's offset at a position in `space`, and how many positions from there on are evenly spaced.
+    pub(super) fn stretch(&self, operand: &Operand, space: usize, position: usize) -> (i64, usize) {
+        let (sizes, strides) = (&self.sizes[space], &operand.strides[space]);
+        if self.is_linear(operand, space) {
+            return (position as i64 * strides[0], usize::MAX);
+        }
+        let offset = indices(sizes, position).zip(strides).map(|(index, stride)| index as i64 * stride).sum();
+        (offset, sizes[0] - position % sizes[0])
+    }
+
+    /// Calls `visit(offset, done, len)` for each evenly spaced stretch among `len` positions from `start`.
+    pub(super) fn stretches(
+        &self,
+        operand: &Operand,
+        space: usize,
+        start: usize,
+        len: usize,
+        mut visit: impl FnMut(i64, usize, usize),
+    ) {
+        if len == 0 {
+            return;
+        }
+        let (sizes, strides) = (&self.sizes[space][..], &operand.strides[space][..]);
+        let (mut offset, first) = self.stretch(operand, space, start);
+        if first >= len {
+            return visit(offset, 0, len);
+        }
+        let (mut place, mut done) = (indices(sizes, start).collect::<PerAxis<usize>>(), 0);
+        while done < len {
+            let stretch = (sizes[0] - place[0]).min(len - done);
+            visit(offset, done, stretch);
+            done += stretch;
+            offset -= std::mem::take(&mut place[0]) as i64 * strides[0];
+            for axis in 1..sizes.len() {
+                (place[axis], offset) = (place[axis] + 1, offset + strides[axis]);
+                if place[axis] < sizes[axis] {
+                    break;
+                }
+                offset -= std::mem::take(&mut place[axis]) as i64 * strides[axis];
+            }
+        }
+    }
+}
+
+/// The index along each axis, the fastest first.
+fn indices(sizes: &[usize], position: usize) -> impl Iterator<Item = usize> {
+    sizes.iter().scan(position, |rest, size| Some(std::mem::replace(rest, *rest / size) % size))
+}

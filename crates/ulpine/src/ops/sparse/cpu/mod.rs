@@ -1,0 +1,420 @@
+//! The CPU's kernels, which sum in the same order as the GPU's.
+
+mod sampled;
+mod scatter;
+
+use std::ops::{Add, Mul, Range};
+
+use fearless_simd::prelude::*;
+pub(super) use sampled::sample;
+pub(crate) use scatter::scatter_values;
+
+use super::{Gathered, Rows, SEGMENT, Terms};
+use crate::array::RawArray;
+use crate::expr::cpu::{Runs, conversion};
+use crate::ops::copy::copy_raw;
+use crate::ops::indices::elements;
+use crate::simd::{
+    LINE_BYTES, Level, STREAMED_BYTES, finish_streaming, load, load_first, on_level, prefetch, store_first, stream_line,
+};
+use crate::threads::Threads;
+use crate::{DType, Result};
+
+/// Multiply-adds that are worth waking a thread for.
+const GRAIN: usize = 1 << 15;
+/// More tasks than threads even out rows that miss the cache.
+const TASKS_PER_THREAD: usize = 8;
+/// How many entries ahead scattered rows of `x` are fetched.
+const AHEAD: usize = 12;
+/// Rows of `x` that lie this far apart have not come into the cache together.
+const SCATTERED_BYTES: usize = 1 << 18;
+/// From this many entries on, a row's chain takes longer than the processor can look past.
+const LONG_CHAIN: usize = 16;
+/// Chains that SpMV advances together, since each step waits for the last.
+const CHAINS: usize = 2;
+
+trait Real: SimdFloatElement + bytemuck::Pod + PartialEq + Add<Output = Self> + Mul<Output = Self> + Send + Sync {
+    const ZERO: Self;
+    const ONE: Self;
+    fn rounded(scalar: f64) -> Self;
+    fn fma(self, factor: Self, addend: Self) -> Self;
+}
+
+macro_rules! reals {
+    ($($type:ty),*) => {$(
+        impl Real for $type {
+            const ZERO: Self = 0.0;
+            const ONE: Self = 1.0;
+            fn rounded(scalar: f64) -> Self {
+                scalar as Self
+            }
+            #[inline(always)]
+            fn fma(self, factor: Self, addend: Self) -> Self {
+                self.mul_add(factor, addend)
+            }
+        }
+    )*};
+}
+reals!(f32, f64);
+
+/// A matrix with contiguous rows. The address is an integer so that threads can share it.
+#[derive(Clone, Copy)]
+struct Dense {
+    address: u64,
+    stride: isize,
+}
+
+impl Dense {
+    fn of(array: &RawArray) -> Dense {
+        Dense { address: array.address, stride: array.layout.strides()[0] as isize }
+    }
+
+    #[inline(always)]
+    fn row<T>(self, row: usize) -> *mut T {
+        (self.address as *mut T).wrapping_offset(row as isize * self.stride)
+    }
+}
+
+/// `fma(alpha, sum, beta·out)`.
+#[derive(Clone, Copy)]
+struct Scaling<T>(T, T);
+
+impl<T: Real> Scaling<T> {
+    /// # Safety
+    /// `out` is valid.
+    #[inline(always)]
+    unsafe fn store(self, out: *mut T, sum: T) {
+        let Scaling(alpha, beta) = self;
+        // SAFETY: the caller's promise.
+        unsafe { out.write(if beta == T::ZERO { alpha * sum } else { alpha.fma(sum, beta * out.read()) }) }
+    }
+}
+
+/// A sum over rows. Whoever makes one sees to it that each index is a row of `x`, and each row one of `out`.
+#[derive(Clone, Copy)]
+struct Sum<'a, T> {
+    offsets: &'a [u32],
+    indices: Option<&'a [u32]>,
+    values: Option<&'a [T]>,
+    x: Dense,
+    out: Dense,
+    width: usize,
+    scaling: Scaling<T>,
+    /// Whether `out` is only written, in whole cache lines, and is too large for the caches.
+    streams: bool,
+}
+
+/// Ranges of rows that have about equally many entries and rows.
+fn shares(offsets: &[u32], threads: Threads) -> impl Iterator<Item = Range<usize>> + Send {
+    let (rows, count) = (offsets.len() - 1, if threads.count() > 1 { threads.count() * TASKS_PER_THREAD } else { 1 });
+    let work_before = move |row: usize| (offsets[row] - offsets[0]) as usize + row;
+    let boundary = move |share: usize| {
+        let (mut low, mut high) = (0, rows);
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) = if work_before(middle) * count < work_before(rows) * share {
+                (middle + 1, high)
+            } else {
+                (low, middle)
+            };
+        }
+        low
+    };
+    (0..count).map(move |share| boundary(share)..boundary(share + 1))
+}
+
+impl<T: Real> Sum<'_, T> {
+    fn run(&self, may_share: bool) -> Result<()> {
+        let rows = self.offsets.len() - 1;
+        let work = (self.offsets[rows] - self.offsets[0]) as usize + rows;
+        let threads = Threads::for_work(if may_share { work * self.width.div_ceil(8) } else { 0 }, GRAIN)?;
+        // A row that would keep one thread busy after the others have finished is shared out by its segments.
+        let huge = if threads.count() > 1 { work / (threads.count() * TASKS_PER_THREAD) } else { usize::MAX };
+        let longest = huge.clamp(SEGMENT as usize, (SEGMENT * SEGMENT) as usize);
+        let (level, set_aside) = (Level::new(), std::sync::Mutex::new(Vec::new()));
+        threads.for_each(shares(self.offsets, threads), |share| {
+            let (mut long, x) = (Vec::new(), self.x);
+            let mut is_ours = |row: usize, len: usize| {
+                let is_long = len > longest;
+                if is_long {
+                    long.push(row);
+                }
+                !is_long && (len > 0 || self.values.is_some())
+            };
+            on_level!(level, simd => match (self.width, self.indices, self.values) {
+                (1, Some(indices), Some(values)) if self.x.stride == 1 => self.dot_rows(share, &mut is_ours, |entry, sum| {
+                    // SAFETY: the promise that comes with a `Sum`, whose offsets are within its entries.
+                    unsafe { values.get_unchecked(entry).fma(*(x.address as *const T).add(*indices.get_unchecked(entry) as usize), sum) }
+                }),
+                (1, ..) => self.dot_rows(share, &mut is_ours, |entry, sum| {
+                    let (value, x) = self.term(entry);
+                    // SAFETY: the promise that comes with a `Sum`.
+                    value.fma(unsafe { *x }, sum)
+                }),
+                (_, Some(indices), Some(values)) => self.wide_rows(simd, share, &mut is_ours, #[inline(always)] move |entry| {
+                    // SAFETY: the offsets were checked against the number of entries.
+                    unsafe { (*values.get_unchecked(entry), x.row::<T>(*indices.get_unchecked(entry) as usize).cast_const()) }
+                }),
+                _ => self.wide_rows(simd, share, &mut is_ours, #[inline(always)] |entry| self.term(entry)),
+            });
+            finish_streaming();
+            // A row that failed here is tried again below, where the error can be returned.
+            long.retain(|row| self.entries(*row).len() > huge || self.long_row(*row, false).is_err());
+            set_aside.lock().unwrap_or_else(std::sync::PoisonError::into_inner).extend(long);
+        });
+        let set_aside = set_aside.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner);
+        set_aside.into_iter().try_for_each(|row| self.long_row(row, may_share))
+    }
+
+    #[inline(always)]
+    fn entries(&self, row: usize) -> Range<usize> {
+        // SAFETY: every row that is asked for is one of the sum's.
+        unsafe { *self.offsets.get_unchecked(row) as usize..*self.offsets.get_unchecked(row + 1) as usize }
+    }
+
+    /// Sums each segment of the row into a slot, and then the slots as one row.
+    fn long_row(&self, row: usize, may_share: bool) -> Result<()> {
+        let (start, end) = (self.offsets[row], self.offsets[row + 1]);
+        let offsets: Vec<_> = (start..end).step_by(SEGMENT as usize).chain([end]).collect();
+        let count = offsets.len() - 1;
+        let dtype = if size_of::<T>() == 8 { DType::F64 } else { DType::F32 };
+        let slots = RawArray::uninit(&crate::Device::cpu(), dtype, &[count, self.width])?;
+        Sum { offsets: &offsets, out: Dense::of(&slots), scaling: Scaling(T::ONE, T::ZERO), streams: false, ..*self }
+            .run(may_share)?;
+        let out = Dense { address: self.out.row::<T>(row) as u64, ..self.out };
+        Sum { offsets: &[0, count as u32], indices: None, values: None, x: Dense::of(&slots), out, ..*self }.run(false)
+    }
+
+    /// An entry's value and its row of `x`.
+    #[inline(always)]
+    fn term(&self, entry: usize) -> (T, *const T) {
+        // SAFETY: the offsets were checked against the number of entries.
+        unsafe {
+            let index = self.indices.map_or(entry, |indices| *indices.get_unchecked(entry) as usize);
+            (self.values.map_or(T::ONE, |values| *values.get_unchecked(entry)), self.x.row(index))
+        }
+    }
+
+    /// Finishes those `rows` of one column that are ours, which have at most [`SEGMENT`] segments. `step` takes a chain
+    /// past an entry.
+    #[inline(always)]
+    fn dot_rows(
+        &self,
+        rows: Range<usize>,
+        is_ours: &mut impl FnMut(usize, usize) -> bool,
+        step: impl Fn(usize, T) -> T,
+    ) {
+        const LONGEST: usize = SEGMENT as usize;
+        let (sum, mut row) = (*self, rows.start);
+        // SAFETY: the promise that comes with a `Sum`; each row has one thread.
+        let store = |row: usize, total: T| unsafe { sum.scaling.store(sum.out.row(row), total) };
+        while row < rows.end {
+            let entries = sum.entries(row);
+            if entries.len().wrapping_sub(1) < LONG_CHAIN {
+                store(row, chain(entries, T::ZERO, &step));
+            } else if is_ours(row, entries.len()) {
+                let next = if row + 1 < rows.end { sum.entries(row + 1) } else { 0..0 };
+                if entries.len() > LONGEST {
+                    let (mut total, mut first) = (T::ZERO, entries.start);
+                    while first < entries.end {
+                        let [middle, end] = [1, 2].map(|segments| entries.end.min(first + segments * LONGEST));
+                        let [left, right] = chains([first..middle, middle..end], &step);
+                        (total, first) = (total + left + right, end);
+                    }
+                    store(row, total);
+                } else if (LONG_CHAIN..=LONGEST).contains(&next.len()) {
+                    let [this, next] = chains([entries, next], &step);
+                    store(row, this);
+                    row += 1;
+                    store(row, next);
+                } else {
+                    store(row, chain(entries, T::ZERO, &step));
+                }
+            }
+            row += 1;
+        }
+    }
+
+    /// Whether neighbouring rows among `rows` take rows of `x` that lie far apart, judging by a few.
+    fn is_scattered(&self, rows: &Range<usize>) -> bool {
+        let first_term =
+            |row: usize| self.term((self.offsets[row] as usize).min(self.offsets[rows.end] as usize - 1)).1;
+        let is_far = |row: &usize| first_term(*row).addr().abs_diff(first_term(row + 1).addr()) > SCATTERED_BYTES;
+        self.offsets[rows.start] < self.offsets[rows.end]
+            && rows.clone().step_by(rows.len().div_ceil(8)).filter(is_far).count() > 2
+    }
+
+    /// Finishes those `rows` that are ours, which have at most [`SEGMENT`] segments.
+    #[inline(always)]
+    fn wide_rows<S: Simd>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        is_ours: &mut impl FnMut(usize, usize) -> bool,
+        term: impl Fn(usize) -> (T, *const T) + Copy,
+    ) {
+        let (sum, lanes) = (*self, <T::Native<S> as SimdBase<S>>::LEN);
+        // Where the rows are in order, the processor's own prefetching does better.
+        let fetched = if sum.is_scattered(&rows) { (sum.offsets[rows.end] as usize).saturating_sub(AHEAD) } else { 0 };
+        macro_rules! each_row {
+            (|$row:ident| $body:expr) => {
+                for $row in rows {
+                    if is_ours($row, sum.entries($row).len()) {
+                        $body;
+                    }
+                }
+            };
+        }
+        if sum.width <= lanes {
+            return each_row!(|row| sum.panel::<S, 1>(simd, row, 0, fetched, term));
+        }
+        each_row!(|row| {
+            let mut column = 0;
+            while column < sum.width {
+                column += lanes
+                    * match (sum.width - column).div_ceil(lanes) {
+                        4.. => sum.panel::<S, 4>(simd, row, column, fetched, term),
+                        2.. => sum.panel::<S, 2>(simd, row, column, fetched, term),
+                        _ => sum.panel::<S, 1>(simd, row, column, fetched, term),
+                    };
+            }
+        })
+    }
+
+    /// Finishes `VECTORS` vectors of a row, of which only the last may be cut short, and gives that number. Entries
+    /// below `fetched` fetch a later one's terms.
+    #[inline(always)]
+    fn panel<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+        fetched: usize,
+        term: impl Fn(usize) -> (T, *const T),
+    ) -> usize {
+        let (splat, lanes) = (
+            #[inline(always)]
+            |x| T::Native::<S>::splat(simd, x),
+            <T::Native<S> as SimdBase<S>>::LEN,
+        );
+        let left = |vector: usize| if vector + 1 < VECTORS { lanes } else { self.width - column - vector * lanes };
+        let (mut sums, Scaling(alpha, beta), entries) = ([splat(T::ZERO); VECTORS], self.scaling, self.entries(row));
+        // SAFETY: the promise that comes with a `Sum`; each row has one thread, and no lane lies past `width`.
+        unsafe {
+            let mut first = entries.start;
+            while first < entries.end {
+                let (mut chains, end) = ([splat(T::ZERO); VECTORS], entries.end.min(first + SEGMENT as usize));
+                for entry in first..end {
+                    if entry < fetched {
+                        let later = term(entry + AHEAD).1.add(column);
+                        for line in 0..size_of_val(&chains).div_ceil(LINE_BYTES) {
+                            prefetch(later.wrapping_byte_add(line * LINE_BYTES));
+                        }
+                    }
+                    let (value, x) = term(entry);
+                    for (vector, chain) in chains.iter_mut().enumerate() {
+                        let x = x.add(column + vector * lanes);
+                        let x: T::Native<S> =
+                            if vector + 1 < VECTORS { load(simd, x) } else { load_first(simd, x, left(vector)) };
+                        *chain = splat(value).mul_add_precise(x, *chain);
+                    }
+                }
+                if entries.len() <= SEGMENT as usize {
+                    sums = chains;
+                    break;
+                }
+                (0..VECTORS).for_each(|vector| sums[vector] += chains[vector]);
+                first = end;
+            }
+            let out = self.out.row::<T>(row).add(column);
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                *sum = match beta == T::ZERO {
+                    true => splat(alpha) * *sum,
+                    false => {
+                        let old: T::Native<S> = load_first(simd, out.add(vector * lanes), left(vector));
+                        splat(alpha).mul_add_precise(*sum, splat(beta) * old)
+                    }
+                };
+            }
+            if self.streams && size_of_val(&sums) >= LINE_BYTES {
+                for at in (0..size_of_val(&sums) / LINE_BYTES).map(|line| line * LINE_BYTES) {
+                    stream_line(simd, out.cast::<u8>().add(at), sums.as_ptr().cast::<u8>().add(at));
+                }
+            } else {
+                for (vector, sum) in sums.into_iter().enumerate() {
+                    store_first(sum, out.add(vector * lanes), left(vector));
+                }
+            }
+        }
+        VECTORS
+    }
+}
+
+#[inline(always)]
+fn chain<T: Real>(entries: Range<usize>, mut sum: T, step: impl Fn(usize, T) -> T) -> T {
+    for entry in entries {
+        sum = step(entry, sum);
+    }
+    sum
+}
+
+/// Several chains from zero, side by side as far as the shortest goes.
+#[inline(always)]
+fn chains<T: Real>(entries: [Range<usize>; CHAINS], step: impl Fn(usize, T) -> T) -> [T; CHAINS] {
+    let (mut sums, common) = ([T::ZERO; CHAINS], entries.iter().map(Range::len).min().unwrap_or(0));
+    for done in 0..common {
+        for (sum, entries) in sums.iter_mut().zip(&entries) {
+            *sum = step(entries.start + done, *sum);
+        }
+    }
+    for (sum, entries) in sums.iter_mut().zip(&entries) {
+        *sum = chain(entries.start + common..entries.end, *sum, &step);
+    }
+    sums
+}
+
+/// `array` as `dtype`, one of which is computed in the other, in a new row-major array.
+fn converted(array: &RawArray, dtype: DType) -> Result<RawArray> {
+    const SHARE: usize = 1 << 17;
+    let (new, len) = (RawArray::uninit(&array.device, dtype, array.shape())?, array.layout.len());
+    if dtype == array.dtype {
+        return copy_raw(&new, array).map(|()| new);
+    }
+    let array = if array.layout.is_row_major() { array } else { &converted(array, array.dtype)? };
+    Threads::for_work(len, SHARE)?.for_each((0..len).step_by(SHARE), |first| {
+        let [out, from] = [&new, array].map(|array| array.address_of(first as i64) as *mut u8);
+        let runs = Runs { level: Level::new(), out, operands: [from; 3], len: SHARE.min(len - first) };
+        // SAFETY: both arrays are row-major, and the shares of the new one do not meet.
+        unsafe { conversion(array.dtype, dtype)(&runs) }
+    });
+    Ok(new)
+}
+
+pub(super) fn sum_rows(rows: &Rows, job: &Gathered) -> Result<()> {
+    fn typed<T: Real>(rows: &Rows, job: &Gathered) -> Result<()> {
+        let (out, width) = (Dense::of(job.out), job.out.shape()[1]);
+        let bytes = [out.address as usize, out.stride.unsigned_abs() * size_of::<T>(), width * size_of::<T>()];
+        let is_in_lines = bytes.iter().all(|bytes| bytes.is_multiple_of(LINE_BYTES));
+        let sum = Sum {
+            streams: T::rounded(job.beta) == T::ZERO
+                && is_in_lines
+                && job.out.layout.len() * size_of::<T>() >= STREAMED_BYTES,
+            offsets: elements(&rows.offsets),
+            indices: (job.terms != Terms::Consecutive).then(|| elements(&rows.indices)),
+            values: job.values.map(elements),
+            x: Dense::of(job.x),
+            out,
+            width,
+            scaling: Scaling(T::rounded(job.alpha), T::rounded(job.beta)),
+        };
+        sum.run(true)
+    }
+    let Gathered { x, out, .. } = *job;
+    if out.dtype.is_half() || (out.shape()[1] > 1 && out.layout.strides()[1] != 1) {
+        let summed = super::rows::sum_type(out.dtype);
+        let (x, staged) = (if x.dtype == summed { x.clone() } else { converted(x, summed)? }, converted(out, summed)?);
+        sum_rows(rows, &Gathered { x: &x, out: &staged, ..*job })?;
+        return copy_raw(out, &if out.dtype == summed { staged } else { converted(&staged, out.dtype)? });
+    }
+    if out.dtype == DType::F64 { typed::<f64>(rows, job) } else { typed::<f32>(rows, job) }
+}
