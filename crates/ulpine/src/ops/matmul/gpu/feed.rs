@@ -1,4 +1,4 @@
-//! How the portable kernel gets packed operands into its stages, which are `[side][plane][line / 8][k / 8]` of cores.
+//! How the portable kernel gets packed operands into its stages, whose planes are `[line / 8][k / 8]` of cores.
 
 use ulpine_kernel::hopper::{Mbarrier, proxy_fence};
 use ulpine_kernel::prelude::*;
@@ -31,11 +31,6 @@ pub(super) struct Source {
 }
 
 impl TensorKernel {
-    /// The lines of a stage that come before a plane's.
-    pub(super) fn lines_before(&self, side: usize, plane: u32) -> u32 {
-        side as u32 * self.encoding.planes() * self.shape.tile[0] + plane * self.shape.tile[side]
-    }
-
     fn blocks_in_step(&self) -> u32 {
         self.lines_before(1, self.encoding.planes()) / GROUP
     }

@@ -100,16 +100,8 @@ impl TensorKernel {
         self.encoding.planes() * (self.plane_bytes(0) + self.plane_bytes(1))
     }
 
-    /// Where a plane lies in a stage: A's low, A's high, B's high, B's low.
-    ///
-    /// One instruction can then take [low | high] of A against [high | low] of B. Both cross products meet in the same
-    /// sum, whose bits do not depend on which operand is which, so A·Aᵀ is exactly symmetric.
     fn plane_offset(&self, side: usize, plane: u32) -> u32 {
-        let planes = self.encoding.planes();
-        match side {
-            0 => (planes - 1 - plane) * self.plane_bytes(0),
-            _ => planes * self.plane_bytes(0) + plane * self.plane_bytes(1),
-        }
+        self.lines_before(side, plane) / GROUP * BLOCK_BYTES
     }
 
     fn line_floats(&self) -> u32 {

@@ -4,9 +4,9 @@
 //! The sums are taken in the Hopper pipeline's order, so on an H100 the two give the same bits.
 
 use half::{bf16, f16};
-use ulpine_kernel::Vendor;
 use ulpine_kernel::prelude::*;
 use ulpine_kernel::tile::*;
+use ulpine_kernel::{Rounding, Vendor};
 
 use super::feed::Feed;
 use super::layout::{CORE, Encoding, LOW_SCALE, STEP};
@@ -125,9 +125,20 @@ impl<'a, E: Factor<Sum = f32, Stored = E> + Element> Portable<'a, E> {
         let ours = self.stage(slot).at(self.corner(thread_index())[side] * depth);
         let load = |plane| Tile::load_chunks(ours, chunks, [self.spec.lines_before(side, plane) + line, k]);
         let high = load(0);
-        // The two cross products of each K then meet before any rounding, so A·Aᵀ is exactly symmetric.
-        let mixed = (self.spec.encoding == Encoding::Split)
-            .then(|| if side == 0 { load(1).interleave(&high) } else { high.interleave(&load(1)) });
+        // The two cross products of each K must meet before any rounding, so that A·Aᵀ is exactly symmetric.
+        let [first, second] = [1 - side as u32, side as u32];
+        let mixed = (self.spec.encoding == Encoding::Split).then(|| match target().matrix.rounding {
+            // Here a whole instruction's products do. Reading a core of each plane is faster than moving registers.
+            Rounding::Truncating { block: SIDE, .. } => {
+                let both = Chunks { chunk_stride: Some(self.spec.shape.tile[side] * depth), ..chunks };
+                let start = [self.spec.lines_before(side, first) + line, 0];
+                [k, k + CORE].map(|k| Tile::load_chunks(ours.plus(k * CORE), both, start))
+            }
+            _ => {
+                let planes = [&high, &load(1)];
+                planes[first as usize].interleave(planes[second as usize])
+            }
+        });
         Factors { high, mixed }
     }
 

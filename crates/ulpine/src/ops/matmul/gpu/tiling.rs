@@ -69,6 +69,17 @@ pub(super) struct TensorKernel {
     pub epilogue: EpilogueSpec,
 }
 
+impl TensorKernel {
+    /// The lines of a stage that come before a plane's. The order is A's low, A's high, B's high, B's low.
+    ///
+    /// One instruction can then take [low | high] of A against [high | low] of B. Both cross products meet in the same
+    /// sum, whose bits do not depend on which operand is which, so A·Aᵀ is exactly symmetric.
+    pub(super) fn lines_before(&self, side: usize, plane: u32) -> u32 {
+        let (planes, [rows, columns]) = (self.encoding.planes(), self.shape.tile);
+        if side == 0 { (planes - 1 - plane) * rows } else { planes * rows + plane * columns }
+    }
+}
+
 impl KernelSpec for TensorKernel {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
         match self.shape.engine {
