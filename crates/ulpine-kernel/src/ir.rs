@@ -394,7 +394,8 @@ pub enum Matrix {
     /// before row `r` of matrix `i`, and lane `l` gets `u32` number `l % 4` of row `l / 4` of each.
     Load { out: Vec<Register>, row: Register, offset: u32 },
     /// Starts a thread's copy of 4, 8 or 16 aligned bytes from global to shared memory.
-    Copy { to: Register, from: Register, bytes: u32 },
+    /// Where `exists` is false, it reads nothing and writes zeros.
+    Copy { to: Register, from: Register, bytes: u32, exists: Option<Register> },
     /// Closes a group of the copies started since the last.
     CommitCopies,
     /// Waits until at most `pending` of the thread's groups are running.
@@ -420,7 +421,8 @@ pub enum Async {
     BulkCopy { to: Register, from: Register, bytes: Register, barrier: Register, blocks: Option<Register> },
     /// Copies the box whose first column, row and matrix are `corner` from number `map` of [`Kernel::maps`], row by row
     /// and [swizzled](TensorMap::swizzled), with zeros beyond the edges. All its bytes count at `barrier`.
-    BoxCopy { to: Register, map: usize, corner: [Register; 3], barrier: Register },
+    /// Where the `bool` `streams` is true, it reads as [`Access::Streaming`] does.
+    BoxCopy { to: Register, map: usize, corner: [Register; 3], barrier: Register, streams: Register },
     /// Orders this thread's shared stores before later reads by matrix instructions.
     ProxyFence,
     /// Orders earlier accesses to `accumulators` before the next `Mma`.

@@ -1,7 +1,7 @@
 //! Copies from global to shared memory that run while a block computes.
 
 use super::record::{emit, require, target};
-use super::{Global, Operand, Scalar, Shared, Val, if_else};
+use super::{Global, Operand, Scalar, Shared, Val, constant_of, if_else};
 use crate::Untyped;
 use crate::ir::{Access, Matrix, Op};
 
@@ -18,13 +18,34 @@ impl Copies {
     /// Starts copying `count` elements: 4, 8 or 16 bytes, aligned to that size, which this kernel does not write.
     #[track_caller]
     pub fn start<T: Scalar>(&mut self, to: Shared<T>, from: Global<T>, count: usize) {
+        self.start_where(to, from, count, None);
+    }
+
+    /// As [`start`](Self::start) where the elements exist. Elsewhere it reads nothing, and writes zeros.
+    #[track_caller]
+    pub fn start_if<T: Scalar>(&mut self, to: Shared<T>, from: Global<T>, count: usize, exists: Val<bool>) {
+        self.start_where(to, from, count, Some(exists));
+    }
+
+    #[track_caller]
+    fn start_where<T: Scalar>(&mut self, to: Shared<T>, from: Global<T>, count: usize, exists: Option<Val<bool>>) {
         let bytes = (count * to.dtype().size()) as u32;
         require(matches!(bytes, 4 | 8 | 16), || format!("found a copy of {bytes} bytes; expected 4, 8 or 16"));
         require(from.dtype() == to.dtype(), || format!("found {}; expected {}", from.dtype(), to.dtype()));
-        match target().asynchronous_copies {
-            true => emit(Op::Matrix(Matrix::Copy { to: to.used(), from: from.used(), bytes })),
-            false => self.hold(to, from.load_vector(count, Access::ReadOnly)),
+        if target().asynchronous_copies {
+            return emit(Op::Matrix(Matrix::Copy {
+                to: to.used(),
+                from: from.used(),
+                bytes,
+                exists: exists.map(Val::used),
+            }));
         }
+        let from = from.cast_pointer_to(from.dtype());
+        let values = match exists {
+            Some(exists) => from.load_vector_if(count, exists, constant_of(from.dtype(), 0), Access::ReadOnly),
+            None => from.load_vector(count, Access::ReadOnly),
+        };
+        self.hold(to.cast_pointer_to(to.dtype()), values);
     }
 
     /// Starts copying one element where it `exists`, and writes `padding` in its place elsewhere.

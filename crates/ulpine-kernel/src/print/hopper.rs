@@ -65,10 +65,23 @@ impl Printer<'_> {
                 let copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes";
                 self.ptx(&format!("{copy}{multicast} [%0], [%1], %2, [%3]{mask};"), &inputs);
             }
-            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier } => self.ptx(
-                "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];",
-                &[shared(to), format!("\"l\"(&up_map{map})"), word(column), word(row), word(matrix), shared(barrier)],
-            ),
+            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier, streams } => {
+                let copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes";
+                let (policy, operands) =
+                    ("createpolicy.fractional.L2::evict_first.b64 c;", "[%0], [%1, {%2, %3, %4}], [%5]");
+                let inputs = [
+                    shared(to),
+                    format!("\"l\"(&up_map{map})"),
+                    word(column),
+                    word(row),
+                    word(matrix),
+                    shared(barrier),
+                ];
+                self.line(format_args!("if ({streams})"));
+                self.ptx(&format!("{{.reg .b64 c; {policy} {copy}.L2::cache_hint {operands}, c;}}"), &inputs);
+                self.line("else");
+                self.ptx(&format!("{copy} {operands};"), &inputs);
+            }
             Async::ProxyFence => self.ptx("fence.proxy.async.shared::cta;", &[]),
             Async::MmaFence { ref accumulators } => {
                 self.pin(accumulators);

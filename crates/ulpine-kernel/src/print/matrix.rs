@@ -47,11 +47,16 @@ impl Printer<'_> {
                 let outputs = self.constrained("=", out);
                 self.line(format_args!("asm volatile(\"{text}\" : {outputs} : {} : \"memory\");", shared(*row)));
             }
-            Matrix::Copy { to, from, bytes } => {
+            Matrix::Copy { to, from, bytes, exists } => {
                 // Only the widest copy can bypass the first-level cache.
-                let text =
-                    format!("cp.async.{}.shared.global [%0], [%1], {bytes};", if *bytes == 16 { "cg" } else { "ca" });
-                self.line(format_args!("asm volatile(\"{text}\" :: {}, \"l\"({from}) : \"memory\");", shared(*to)));
+                let cache = if *bytes == 16 { "cg" } else { "ca" };
+                let (slot, read) =
+                    exists.map(|exists| (", %2", format!(", \"r\"({exists} ? {bytes} : 0)"))).unwrap_or_default();
+                let text = format!("cp.async.{cache}.shared.global [%0], [%1], {bytes}{slot};");
+                self.line(format_args!(
+                    "asm volatile(\"{text}\" :: {}, \"l\"({from}){read} : \"memory\");",
+                    shared(*to)
+                ));
             }
             Matrix::CommitCopies => self.line("asm volatile(\"cp.async.commit_group;\" ::: \"memory\");"),
             Matrix::AwaitCopies { pending } => {

@@ -370,7 +370,7 @@ impl<'a> Lowering<'a> {
         })
     }
 
-    fn optional(&mut self, register: Option<Register>) -> Lowered<Option<Slot>> {
+    pub fn optional(&mut self, register: Option<Register>) -> Lowered<Option<Slot>> {
         register.map(|register| self.input(register)).transpose()
     }
 
@@ -398,7 +398,7 @@ impl<'a> Lowering<'a> {
                 barrier: self.input(barrier)?,
                 blocks: self.optional(blocks)?,
             })),
-            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier } => {
+            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier, .. } => {
                 Instruction::BoxCopy(Box::new(BoxCopy {
                     to: self.input(to)?,
                     map: *self.kernel.maps.get(map).ok_or("a tensor map belongs to another kernel")?,

@@ -11,7 +11,7 @@ use crate::registers::Slot;
 pub enum MatrixOp {
     MultiplyAdd(MultiplyAdd),
     Load { out: Vec<Slot>, row: Slot, offset: u32 },
-    Copy { to: Slot, from: Slot, bytes: usize },
+    Copy { to: Slot, from: Slot, bytes: usize, exists: Option<Slot> },
     CommitCopies,
     AwaitCopies { pending: u32 },
 }
@@ -69,9 +69,14 @@ impl Lowering<'_> {
                     out: out.iter().map(|word| self.output(*word)).collect(),
                 }
             }
-            Matrix::Copy { to, from, bytes } => {
+            Matrix::Copy { to, from, bytes, exists } => {
                 self.note_access(Space::Shared, bytes as usize);
-                MatrixOp::Copy { to: self.input(to)?, from: self.input(from)?, bytes: bytes as usize }
+                MatrixOp::Copy {
+                    to: self.input(to)?,
+                    from: self.input(from)?,
+                    bytes: bytes as usize,
+                    exists: self.optional(exists)?,
+                }
             }
             Matrix::CommitCopies => MatrixOp::CommitCopies,
             Matrix::AwaitCopies { pending } => MatrixOp::AwaitCopies { pending },

@@ -26,10 +26,12 @@ impl Warp {
                 self.multiply_add(product, Model::of(grid.program.target.matrix.rounding))?;
             }
             MatrixOp::Load { ref out, row, offset } => self.load_matrices(out, row, offset, shared)?,
-            MatrixOp::Copy { to, from, bytes } => {
+            MatrixOp::Copy { to, from, bytes, exists } => {
                 self.require_previous_kernel()?;
                 for lane in lanes_of(self.active) {
-                    self.copy(lane, [to, from], bytes, grid, shared).map_err(|problem| problem.in_lane(lane))?;
+                    let exists = exists.is_none_or(|exists| self.registers.bits(exists, lane) != 0);
+                    self.copy(lane, to, exists.then_some(from), bytes, grid, shared)
+                        .map_err(|problem| problem.in_lane(lane))?;
                 }
             }
             MatrixOp::CommitCopies => self.committed_copies += 1,
@@ -44,17 +46,19 @@ impl Warp {
     fn copy(
         &self,
         lane: usize,
-        pointers: [Slot; 2],
+        to: Slot,
+        from: Option<Slot>,
         len: usize,
         grid: &mut Grid,
         shared: &mut SharedMemory,
     ) -> Checked {
-        let [to, from] = pointers.map(|pointer| self.registers.bits(pointer, lane));
-        if !from.is_multiple_of(len as u64) {
-            return Err(FaultKind::Misaligned.because(format!("{len} bytes at {from:#x}")));
+        let (to, bytes) = (self.registers.bits(to, lane), &mut [0; ROW_BYTES][..len]);
+        if let Some(from) = from.map(|from| self.registers.bits(from, lane)) {
+            if !from.is_multiple_of(len as u64) {
+                return Err(FaultKind::Misaligned.because(format!("{len} bytes at {from:#x}")));
+            }
+            grid.memory.buffer(from)?.load(from, bytes, true)?;
         }
-        let bytes = &mut [0; ROW_BYTES][..len];
-        grid.memory.buffer(from)?.load(from, bytes, true)?;
         let stamp = Stamp::new(shared.copy_unit(self.first_agent), self.committed_copies + 1, self.next);
         shared.store_later(shared.locate(self.rank, to, len, len)?, &self.accessor(lane), stamp, bytes)
     }

@@ -37,6 +37,22 @@ fn a_copy_needs_a_wait_and_then_a_barrier() {
     copying(|stages, _| stages[0].at(thread_index()).store(1)).faults(FaultKind::AsyncHazard, "this store");
 }
 
+#[test]
+fn a_copy_of_what_does_not_exist_reads_nothing() {
+    for target in ["sm_80", "gfx942"] {
+        let trial = Trial::of(target, 64, |out| {
+            let (ours, mut copies) = (thread_index(), Copies::default());
+            let (from, stage) = (pointer_param::<u32>("from").at(ours), shared_array("stage", 128).at(ours));
+            copies.start_if(stage, from, 1, ours.lt(3));
+            copies.start_or(stage.plus(64), from, ours.lt(3), 9);
+            copies.commit();
+            await_copies(0);
+            out.at(ours).store(stage.load() * 10 + stage.plus(64).load());
+        });
+        trial.input(&[1u32, 2, 3]).gives([11u32, 22, 33].into_iter().chain([9; 61]));
+    }
+}
+
 fn square(a: &Tile<A, f16, 16, 16>) {
     Tile::<Accumulator, f32, 16, 16>::zeros().multiply_add(a, &a.copy::<B, f16>());
 }

@@ -95,7 +95,7 @@ fn redone(context: &Context) -> Checked {
     // Three parts hold a whole value, so the direct kernel selects exactly with no redo.
     for (problem, packed, direct) in [(ordinary, 0, 0), (Problem::new(a, b), n, n), (selection, m * n, 0)] {
         for Run { how, .. } in problem.verify(context)? {
-            let has_guard = how.precision != Precision::Ieee && !how.kernel.starts_with("refined");
+            let has_guard = ["hopper", "portable", "direct"].iter().any(|family| how.kernel.starts_with(family));
             let count = if how.kernel.starts_with("direct") { direct } else { packed };
             let expected = if has_guard { count as u64 } else { 0 };
             check!(how.redone == expected, "`{}` redid {} outputs; expected {expected}", how.kernel, how.redone);

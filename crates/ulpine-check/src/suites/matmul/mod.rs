@@ -13,6 +13,8 @@ mod properties;
 mod runs;
 mod search;
 mod shapes;
+mod types;
+mod vectors;
 
 use crate::Suite;
 
@@ -22,6 +24,8 @@ pub(super) fn declare(suite: &mut Suite) {
     large::declare(suite);
     accuracy::declare(suite);
     shapes::declare(suite);
+    types::declare(suite);
+    vectors::declare(suite);
     arguments::declare(suite);
     determinism::declare(suite);
     properties::declare(suite);

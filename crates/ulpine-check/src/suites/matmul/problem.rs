@@ -71,7 +71,7 @@ impl<T: Real> Problem<T> {
     pub(super) fn judge(&self, found: &[T], how: &Explanation) -> Checked {
         let ([m, n, k], precision) = (self.size(), how.precision);
         check!(found.len() == m * n, "found {} outputs; expected {}", found.len(), m * n);
-        let bound = Bound::of::<T>(&how.device, precision, k);
+        let bound = Bound::of_run::<T>(how, k);
         let outputs = found.iter().zip(self.expected.indexed_iter());
         let mut broken = outputs.filter(|(found, (_, expected))| !is_kept(**found, expected, bound));
         broken.next().map_or(Ok(()), |(found, (place, expected))| {

@@ -1,6 +1,6 @@
 //! What one output of a product must be: scalar statements of each precision's promise.
 
-use ulpine::{DType, Device, Precision};
+use ulpine::{DType, Determinism, Device, Explanation, Precision};
 
 use crate::support::{Real, power_of_two};
 
@@ -70,6 +70,16 @@ impl Bound {
             Precision::Tf32 => 1.5 * power_of_two(-10) + k * power_of_two(-23),
         };
         Some(Bound { of_magnitude, of_result: 0.0, absolute: power_of_two(-150) })
+    }
+
+    /// The bound of a product over `k` values that ran as `how` says.
+    pub(super) fn of_run<T: Real>(how: &Explanation, k: usize) -> Option<Bound> {
+        if T::DTYPE != DType::F64 {
+            return Bound::of::<T>(&how.device, how.precision, k);
+        }
+        // Any order of adding is within K units, and so is the reference.
+        let may_reorder = how.policy.precision != Precision::Ieee && how.policy.determinism < Determinism::Invariant;
+        may_reorder.then_some(Bound { of_magnitude: k as f64 * power_of_two(-52), of_result: 0.0, absolute: 0.0 })
     }
 
     pub(super) fn tolerance<T>(&self, expected: &Expected<T>) -> f64 {

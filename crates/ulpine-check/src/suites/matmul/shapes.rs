@@ -1,12 +1,12 @@
 //! Shapes, layouts, batches and element types.
 
 use ndarray::{Array2, ArrayD, Axis, IxDyn};
-use ulpine::{Determinism, Layout, Matmul, bf16, f16};
+use ulpine::{Determinism, Layout, Matmul};
 
 use super::inputs;
 use super::problem::{Problem, Size, labelled};
 use super::runs::{each_kernel, same_by_level};
-use crate::support::{Placed, Placement, Random, Real, same_bits};
+use crate::support::{Placed, Placement, Random, same_bits};
 use crate::{Checked, Context, Stop, Suite, check};
 
 /// Each side of a tile, of a step along K, of a segment, and of the least K for tensor cores.
@@ -46,62 +46,10 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Layouts", LAYOUTS.map(|(a, b, c)| (format!("{a}-{b}-{c}"), [a, b, c])), layouts).at_each_precision();
     suite.case("ZeroStrides", zero_strides).at_each_precision();
     suite.cases("Batches", BATCHES, batches).at_each_precision();
-    suite.cases("Float64", labelled(OTHER_TYPES), other_type::<f64>);
-    suite.case("Float64/whole-tiles", whole_tiles_of_float64);
-    suite.cases("Float16", labelled(OTHER_TYPES), other_type::<f16>);
-    suite.cases("Float16/in-place", [("single", false), ("batch", true)], in_place::<f16>);
-    suite.cases("BFloat16/in-place", [("batch", true)], in_place::<bf16>);
-    suite.cases("BFloat16", labelled(OTHER_TYPES), other_type::<bf16>);
 }
 
 fn ragged(context: &Context, &size: &Size) -> Checked {
     Problem::<f32>::normal(1, size).verify(context).map(drop)
-}
-
-const OTHER_TYPES: [Size; 4] = [[3, 5, 7], [70, 130, 136], [1, 40, 515], [40, 1, 515]];
-
-/// Matrix units take aligned, whole tiles by a path of their own, and must keep the order of `ieee` across segments.
-fn whole_tiles_of_float64(context: &Context) -> Checked {
-    let problem = Problem::<f64>::normal(1, [12, 10, 334]).repeated(130, 128);
-    for operands in [Placement::RowMajor, Placement::Transposed] {
-        problem.verify_placed(context, &[Determinism::Invariant], [operands, operands, Placement::RowMajor])?;
-    }
-    Ok(())
-}
-
-fn other_type<T: Real>(context: &Context, &size: &Size) -> Checked {
-    let (problem, awkward) = (Problem::<T>::normal(1, size), [Placement::MisalignedTransposed; 3]);
-    same_by_level(
-        &problem.verify_placed(context, &[Determinism::Runs, Determinism::Invariant], awkward)?,
-        &problem.verify(context)?,
-    )
-}
-
-/// Aligned 16-bit operands can be read where they lie, and give the bits of ones that must be packed.
-///
-/// Every side is ragged, with poison just beyond it. In the batch, each matrix of A has its own place and B is shared.
-fn in_place<T: Real>(context: &Context, &is_batch: &bool) -> Checked {
-    let ([m, n, k], device) = ([67, 139, 134], &context.device);
-    let problem = Problem::<T>::normal(1, [m, n, k]);
-    let packed = problem.verify_placed(context, &[Determinism::Invariant], [Placement::Misaligned; 3])?;
-    let batch = if is_batch { 2 } else { 1 };
-    let padded = |values: &Array2<T>, batch: usize, by_columns: bool, shift| {
-        let (rows, columns) = values.dim();
-        let strides = if by_columns { [144 * 144, 1, 144] } else { [144 * 144, 144, 1] };
-        let layout = Layout::new(&[batch, rows, columns], &strides)?;
-        Placed::with_layout(device, layout, shift, (0..batch).flat_map(|_| values.iter().copied()))
-    };
-    for (by_columns, shift) in [([false, true], 0), ([true, false], 0), ([is_batch; 2], 1)] {
-        let shifts = if is_batch { [shift, 0] } else { [0, shift] };
-        let (a, b) =
-            (padded(&problem.a, batch, by_columns[0], shifts[0])?, padded(&problem.b, 1, by_columns[1], shifts[1])?);
-        let new_output = || Placed::poisoned(device, &[batch, m, n], Placement::RowMajor);
-        for run in each_kernel(context, &[Determinism::Invariant], &Matmul::new(), &a.view(), &b.view(), new_output)? {
-            let place = |stop: Stop| stop.at(format_args!("`{}`, by columns {by_columns:?}", run.how.kernel));
-            same_bits(&run.values, &packed[0].values.repeat(batch)).map_err(place)?;
-        }
-    }
-    Ok(())
 }
 
 fn random_shapes(context: &Context) -> Checked {

@@ -1,6 +1,6 @@
 //! The untiled `ieee` kernel: a thread to each output, or to each output and segment.
 //!
-//! It serves where a tile would be mostly padding: long sums with few outputs, and batches of tiny matrices.
+//! It serves where a tile would be mostly padding: long sums with few outputs, and batches of the tiniest matrices.
 
 use ulpine_kernel::prelude::*;
 
@@ -14,14 +14,15 @@ use crate::device::{Args, Grid, KernelSpec, Queue};
 
 const THREADS: u32 = 128;
 /// Values of each operand that a thread has in flight.
-const AHEAD: u32 = 32;
+pub(super) const AHEAD: u32 = 32;
 
-/// One segment of one output's sum, by a single thread.
+/// One segment of one output's sum, by a single thread that reads `ahead` words of each operand at once.
 pub(super) fn chain(
     operands: &Operands,
     along_k: [bool; 2],
     [batch, row, column]: [Val<u32>; 3],
     segment: Val<u32>,
+    ahead: u32,
 ) -> Val<Untyped> {
     let first_k = segment.cast::<i64>() * SEGMENT as i64;
     let count = (operands.k - first_k).min(SEGMENT as i64).cast::<u32>();
@@ -33,11 +34,42 @@ pub(super) fn chain(
         let [a, b] = sides.map(|(operand, first, along_k)| read(&operand, first, k, count, along_k));
         a.into_iter().zip(b).for_each(|(a, b)| sum.update(|sum| a.cast_to(dtype).mul_add(b.cast_to(dtype), sum)));
     };
-    let ahead = AHEAD * 4 / dtype.size() as u32;
+    let ahead = ahead * 4 / dtype.size() as u32;
     let in_bulk = count / ahead * ahead;
     range(0, in_bulk).step_by(ahead).run(|k| add(k, ahead));
     range(in_bulk, count).unroll(4).run(|k| add(k, 1));
     sum.get()
+}
+
+/// A whole block of threads that makes a few float32 `ieee` sums at a time.
+pub(super) struct Together<'a> {
+    pub operands: &'a Operands,
+    pub along_k: [bool; 2],
+    pub threads: u32,
+    pub ahead: u32,
+    /// A power of two. Neighbouring threads take neighbouring outputs, and the rest of the block goes along K.
+    pub outputs: Val<u32>,
+}
+
+impl Together<'_> {
+    /// The sum at `place`, where it is `wanted`, in the block's first `outputs` threads.
+    pub(super) fn sum(&self, place: [Val<u32>; 3], wanted: Val<bool>) -> Val<f32> {
+        let Together { operands, along_k, threads, ahead, outputs } = *self;
+        let (sums, total) = (shared_array::<f32>("segment sums", threads), Var::new(-0f32));
+        let segments = operands.k.div_ceil(SEGMENT as i64).cast::<u32>();
+        let (lane, lanes) = (thread_index() / outputs, constant(threads) / outputs);
+        range(0, segments).step_by(lanes).run(|done| {
+            when(wanted & (done + lane).lt(segments), || {
+                sums.at(thread_index()).store(chain(operands, along_k, place, done + lane, ahead).typed::<f32>());
+            });
+            sync_block();
+            range(0, select(wanted & lane.eq(0), lanes.min(segments - done), 0)).unroll(4).run(|lane| {
+                total.update(|total| total + sums.at(lane * outputs + thread_index()).load());
+            });
+            sync_block();
+        });
+        total.get()
+    }
 }
 
 fn read(operand: &Lines, first: Global<Untyped>, k: Val<u32>, count: u32, along_k: bool) -> Vec<Val<Untyped>> {
@@ -126,7 +158,7 @@ impl KernelSpec for Chains {
             return_if(layer.ge(epilogue.batch));
             let total = Var::new(float(sum_type(self.dtype), -0.0));
             for_range(first, first + segments_each, |segment| {
-                total.update(|total| total + chain(&operands, self.along_k, [batch, row, column], segment));
+                total.update(|total| total + chain(&operands, self.along_k, [batch, row, column], segment, AHEAD));
             });
             epilogue.store(&Fragment::single(layer, row, column, total.get()), &[]);
         })

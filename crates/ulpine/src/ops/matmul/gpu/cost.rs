@@ -11,13 +11,16 @@ use super::doubles::DoublesShape;
 use super::fma_tile::FmaShape;
 use super::layout::{Encoding, GROUP, STEP};
 use super::merge::{Layers, Merge};
+use super::patches::SIDE;
 use super::plan::{Plan, Request};
 use super::tiling::{Engine, TensorShape};
-use crate::Target;
 use crate::device::Queue;
+use crate::{DType, Target};
 
 /// Bytes to and from device memory, from a cold start.
 const MEMORY_RATE: f64 = 1800.0;
+/// A narrow tile on Hopper's tensor cores is as slow as one with this many more columns.
+const WIDENING: f64 = 7.0;
 
 pub(super) struct Machine {
     target: &'static Target,
@@ -34,6 +37,11 @@ fn tiles(size: usize, tile: u32) -> f64 {
 fn overlapped(first: f64, second: f64) -> f64 {
     let (first, second) = (first * first, second * second);
     (first * first + second * second).sqrt().sqrt()
+}
+
+/// How many times as long as in float32 the FMA units take.
+fn slowness(request: &Request) -> f64 {
+    if request.dtype == DType::F64 { 2.0 } else { 1.0 }
 }
 
 /// The time to move each operand once, at `operand_bytes` a value, and each output.
@@ -68,10 +76,13 @@ impl Machine {
         let layers = layers.unwrap_or(1) as f64;
         let product = match *plan {
             Plan::Chains { .. } => self.chains(request, layers),
-            Plan::Doubles(shape) => self.doubles(shape, request),
+            Plan::Doubles { shape, chain, .. } => self.doubles(shape, request, layers, chain),
+            Plan::Vectors { strands } => self.vectors(strands, request),
             Plan::Direct { shape, .. } => self.direct(shape, request, layers),
+            Plan::Patches => self.patches(request),
             Plan::Dots => self.dots(request),
             Plan::Fma { shape, .. } => self.fma(shape, request, layers),
+            Plan::Tensor { encoding, shape, .. } if shape.maps(encoding) => self.mapped(shape, request, layers),
             Plan::Tensor { encoding, shape, .. } => self.tensor(encoding, shape, request, layers),
         };
         (product + merge) as u64
@@ -85,22 +96,47 @@ impl Machine {
         let length = request.extent.k as f64 / layers;
         let waits = (threads / 512.0).ceil() * ((length / 32.0).floor() + (length % 32.0 / 4.0).ceil()) * WAIT;
         overlapped(
-            overlapped(threads * (length + 8.0) * EACH_TERM, waits),
+            overlapped(threads * (length + 8.0) * EACH_TERM, waits) * slowness(request).sqrt(),
             streaming(request, request.dtype.size() as f64),
         )
+    }
+
+    fn patches(&self, request: &Request) -> f64 {
+        /// For a thread and one k: the arithmetic, and each cache line that its warp touches.
+        const EACH_TERM: f64 = 0.16;
+        const EACH_LINE: f64 = 0.023;
+        /// To store a patch in vectors, and one by one.
+        const EACH_PATCH: [f64; 2] = [2.1, 8.5];
+        const WAIT: f64 = 150.0;
+        const STREAMING: f64 = 1.2;
+        let (Extent { batch, m, n, k }, size) = (request.extent, request.dtype.size() as f64);
+        let (down, across) = (tiles(m, SIDE), tiles(n, SIDE));
+        let (threads, matrices) =
+            (batch as f64 * down * across / self.multiprocessors, (32.0 / (down * across)).max(1.0));
+        let in_warp = [(32.0 / across).max(1.0), (across * matrices).min(32.0)];
+        let lines = [0, 1].map(|side| match request.strided[side] {
+            true => matrices + in_warp[side] * size / 32.0,
+            false => in_warp[side] * (k as f64 * size / 32.0).min(1.0),
+        });
+        let each = k as f64 * (EACH_TERM + (lines[0] + lines[1]) * EACH_LINE) + EACH_PATCH[usize::from(n % 4 > 0)];
+        let busy = overlapped(threads.max(128.0) * each, (threads / 640.0).ceil() * k as f64 * WAIT)
+            * slowness(request).sqrt();
+        overlapped(busy, STREAMING * streaming(request, size))
     }
 
     fn dots(&self, request: &Request) -> f64 {
         const START: f64 = 330.0;
         const EACH_OUTPUT: f64 = 5.1;
         const WAIT: f64 = 450.0;
+        const SCATTERED_WAIT: f64 = 900.0;
         /// To read a segment of one operand: in vectors, one by one along K, and with a cache line for each value.
         const READS: [f64; 3] = [25.0, 29.0, 150.0];
         let k = request.extent.k;
         let (warps, segments) = (request.extent.outputs() as f64 / self.multiprocessors, tiles(k, SEGMENT as u32));
         let along_k = usize::from(k < 4 * SEGMENT || !k.is_multiple_of(4));
         let reads: f64 = request.strided.iter().map(|strided| READS[if *strided { 2 } else { along_k }]).sum();
-        let waits = (warps / 16.0).ceil() * (segments / 4.0).ceil() * WAIT;
+        let scattered = request.strided.iter().filter(|strided| **strided).count() as f64;
+        let waits = (warps / 16.0).ceil() * (segments / 4.0).ceil() * (WAIT + scattered * SCATTERED_WAIT);
         START + overlapped(overlapped(warps * (segments * reads + EACH_OUTPUT), waits), streaming(request, 4.0))
     }
 
@@ -125,7 +161,7 @@ impl Machine {
         let (threads, sums) = (f64::from(shape.threads()), f64::from(each[0] * each[1]));
         let per_k = sums * (1.0 + f64::from(refined) * REFINING) + f64::from(tile[0] + tile[1]) / threads * EACH_STAGED;
         let slots = steps * (f64::from(depth) * per_k + EACH_STEP) + sums * EACH_OUTPUT;
-        let work = threads * slots * (request.dtype.size().max(4) / 4) as f64 / RATE;
+        let work = threads * slots * slowness(request) / RATE;
         let busy = work * (blocks + rounds * EXPOSED) + rounds * (steps + 1.0) * WAIT;
         START + overlapped(busy, streaming(request, request.dtype.size() as f64))
     }
@@ -137,23 +173,92 @@ impl Machine {
             .map(|(matrix, fma)| f64::from(matrix) / f64::from(fma))
     }
 
-    fn doubles(&self, DoublesShape { tile, warps }: DoublesShape, request: &Request) -> f64 {
+    fn doubles(&self, shape: DoublesShape, request: &Request, layers: f64, chain: usize) -> f64 {
         const RATE_WITHOUT_GAIN: f64 = 120.0;
-        const WAIT: f64 = 600.0;
-        const EACH_OUTPUT: f64 = 0.3;
-        let (Extent { batch, m, n, k }, outputs) = (request.extent, f64::from(tile[0] * tile[1]));
-        let blocks = (batch as f64 * tiles(m, tile[0]) * tiles(n, tile[1]) / self.multiprocessors).ceil();
-        let step = overlapped(outputs * f64::from(warps.depth) / (RATE_WITHOUT_GAIN * self.gains()[1]), WAIT);
-        overlapped(blocks * ((tiles(k, warps.depth) + 1.0) * step + outputs * EACH_OUTPUT), streaming(request, 8.0))
+        const EACH_STAGED: f64 = 0.12;
+        /// The shares that it costs to add up segments, and to run one small block alone on a multiprocessor.
+        const TOTALS: f64 = 0.03;
+        const ALONE: f64 = 0.44;
+        const WAIT: f64 = 230.0;
+        const EACH_STEP: f64 = 58.0;
+        const EACH_ROUND: f64 = 200.0;
+        const EACH_OUTPUT: f64 = 0.2;
+        /// More for each that is stored down a column, since the product was transposed.
+        const EACH_TURNED: f64 = 0.34;
+        const STREAMING: f64 = 0.8;
+        let DoublesShape { tile: [rows, columns], warps } = shape;
+        let (k, outputs, depth) = (request.extent.k, f64::from(rows * columns), f64::from(warps.depth));
+        let blocks = (shape.tiles(request.extent) as f64 * layers / self.multiprocessors).ceil();
+        let rounds = (blocks / f64::from(warps.resident)).ceil();
+        let (steps, has_totals) =
+            (tiles(if layers > 1.0 { chain } else { k }, warps.depth), layers == 1.0 && chain < k);
+        let losses = f64::from(has_totals) * TOTALS + f64::from(blocks == 1.0 && warps.resident > 1) * ALONE;
+        let multiply = outputs * depth / (RATE_WITHOUT_GAIN * self.gains()[1]) * (1.0 + losses);
+        let step = overlapped(multiply, f64::from(rows + columns) * depth * EACH_STAGED);
+        let Extent { m, n, .. } = request.extent;
+        let finish = outputs * (EACH_OUTPUT + f64::from(shape.is_thin() && (5..m).contains(&n)) * EACH_TURNED);
+        let busy = overlapped(blocks * (steps * step + finish), rounds * steps * WAIT);
+        overlapped(busy + rounds * (EACH_ROUND + steps * EACH_STEP), STREAMING * streaming(request, 8.0))
+    }
+
+    fn vectors(&self, strands: u32, request: &Request) -> f64 {
+        const START: f64 = 300.0;
+        const SECOND_LAUNCH: f64 = 3100.0;
+        /// On one multiprocessor: each byte of each output's line, each value of it that is read alone, and each strand.
+        const EACH_BYTE: f64 = 0.014;
+        const EACH_NARROW: f64 = 0.078;
+        const EACH_STRAND: f64 = 1.3;
+        const STREAMING: f64 = 0.76;
+        /// What each further row costs when the matrix does not stay in the cache.
+        const EACH_PASS: f64 = 0.7;
+        let (Extent { m, n, k, .. }, size) = (request.extent, request.dtype.size() as f64);
+        let (side, outputs) = (usize::from(n >= m), request.extent.outputs() as f64);
+        let (across, run) = (request.strided[side], 16.0 / size);
+        let is_wide = request.looks_aligned(side) && (!across || outputs * f64::from(strands) >= 16384.0 * run);
+        let each = k as f64 * (size * EACH_BYTE + f64::from(!is_wide) * EACH_NARROW);
+        let threads = outputs * f64::from(strands) / if across && is_wide { run } else { 1.0 };
+        let running = (threads / 512.0).ceil().min(self.multiprocessors);
+        let busy = outputs * (each + f64::from(strands) * EACH_STRAND) / running;
+        let passes = 1.0 + (m.min(n) as f64 - 1.0) * EACH_PASS * f64::from(m.max(n) as f64 * k as f64 * size > 8e6);
+        let launches_twice = strands > if across { 128 } else { 512 };
+        START
+            + f64::from(launches_twice) * SECOND_LAUNCH
+            + overlapped(busy, STREAMING * passes * streaming(request, size))
+    }
+
+    /// The Hopper pipeline on 16-bit operands, which are packed only if they are misaligned.
+    fn mapped(&self, shape: TensorShape, request: &Request, layers: f64) -> f64 {
+        const START: f64 = 240.0;
+        const PACK_START: f64 = 930.0;
+        const PACK_RATE: f64 = 780.0;
+        const RATE: f64 = 3500.0;
+        const EACH_LINE: f64 = 1.2;
+        const EACH_STEP: f64 = 92.0;
+        const EACH_TILE: f64 = 1100.0;
+        const EACH_OUTPUT: f64 = 0.068;
+        /// More for each column of a tile at an edge.
+        const EACH_AT_EDGE: f64 = 6.7;
+        let (Extent { batch, m, n, k }, [rows, columns]) = (request.extent, shape.tile.map(f64::from));
+        let packed =
+            [(0, m), (1, n)].map(|(side, lines)| f64::from(!request.looks_aligned(side)) * tiles(lines, GROUP));
+        let packed = (packed[0] + packed[1]) * f64::from(GROUP) * batch as f64 * k as f64;
+        let multiply = rows * (columns + WIDENING) * f64::from(STEP) / RATE;
+        let step = overlapped(overlapped(multiply, (rows + columns) * EACH_LINE), EACH_STEP);
+        let whole = (m as f64 / rows).floor() * (n as f64 / columns).floor() / shape.tiles(1, m, n) as f64;
+        let finish = columns.min(n as f64) * (rows.min(m as f64) * EACH_OUTPUT + (1.0 - whole) * EACH_AT_EDGE);
+        let waves = (shape.tiles(batch, m, n) as f64 * layers / self.multiprocessors).ceil();
+        let (multiplying, rounds) =
+            ((tiles(k, STEP) / layers).ceil() * step, (waves / f64::from(shape.resident())).ceil());
+        let busy = waves * (multiplying + finish) + rounds * EACH_TILE;
+        let product = overlapped(busy, streaming(request, 2.0));
+        START + f64::from(packed > 0.0) * PACK_START + packed / PACK_RATE + product
     }
 
     fn tensor(&self, encoding: Encoding, shape: TensorShape, request: &Request, layers: f64) -> f64 {
         const START: f64 = 5600.0;
-        const START_UNPACKED: f64 = 1500.0;
         const PACK_RATE: f64 = 2800.0;
-        /// Multiply-adds on one multiprocessor. A narrow tile is as slow as one with `WIDENING` more columns.
+        /// Multiply-adds on one multiprocessor.
         const RATE: f64 = 3700.0;
-        const WIDENING: f64 = 7.0;
         /// The portable kernel's rate, and what it loses to warps with few sums and to the barrier of each stage.
         const RATE_WITHOUT_GAIN: f64 = 265.0;
         const EACH_WARP: f64 = 200.0;
@@ -175,7 +280,7 @@ impl Machine {
         let blocks = shape.tiles(batch, m, n) as f64 * layers;
         let products = f64::from(STEP * encoding.products());
         let multiply = match shape.engine {
-            Engine::Hopper => rows * (columns + WIDENING) * products / RATE,
+            Engine::Hopper { .. } => rows * (columns + WIDENING) * products / RATE,
             Engine::Portable(warps) => {
                 let sums = (rows * columns + EACH_WARP * f64::from(warps.count()))
                     * (1.0 + EACH_STAGE / f64::from(warps.depth));
@@ -190,7 +295,7 @@ impl Machine {
         let finish = rows * columns * EACH_OUTPUT * if rows < 128.0 && columns > rows { 1.3 } else { 1.0 };
         let each = (tiles(k, STEP) / layers).ceil() * step + EACH_TILE + finish;
         let product = overlapped((blocks / self.multiprocessors).ceil() * each, streaming(request, packed_bytes));
-        product + if shape.maps(encoding) { START_UNPACKED } else { START + pack }
+        START + pack + product
     }
 
     fn direct(&self, shape: DirectShape, request: &Request, layers: f64) -> f64 {

@@ -7,7 +7,7 @@ use ulpine_kernel::prelude::*;
 
 use super::super::SEGMENT;
 use super::super::product::Product;
-use super::chain::{Untiled, chain};
+use super::chain::{AHEAD, Untiled, chain};
 use super::epilogue::{EpilogueSpec, Fragment};
 use super::params::{Lines, Operands};
 use super::refined::{self, GROUP, HARMLESS, RUN};
@@ -100,7 +100,7 @@ impl KernelSpec for Dots {
                 range(0, segments).step_by(LANES).run(|done| {
                     let (segment, sum) = (done + thread_index() % LANES, Var::new(-0f32));
                     when(segment.lt(segments), || {
-                        sum.set(chain(&operands, self.along_k, place, segment).typed::<f32>())
+                        sum.set(chain(&operands, self.along_k, place, segment, AHEAD).typed::<f32>())
                     });
                     for_range(0, LANES, |lane| ieee.update(|ieee| ieee + sum.get().shuffle(first_lane + lane)));
                 });

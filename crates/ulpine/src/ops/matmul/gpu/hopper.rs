@@ -11,7 +11,7 @@ use ulpine_kernel::prelude::*;
 use super::guard::Line;
 use super::layout::{BLOCK_BYTES, CORE, CORE_BYTES, Encoding, GROUP, LOW_SCALE, STEP};
 use super::slices::{self, SLICE_LEN, WarpSums};
-use super::tiling::{TensorKernel, Tiling, Work};
+use super::tiling::{TensorKernel, Tiling, Work, shared_room};
 
 /// Slots of shared memory that the loader fills and the computing warpgroups empty, in turn.
 #[derive(Clone, Copy)]
@@ -80,8 +80,8 @@ struct Pipeline<'a> {
     slices: Shared<f32>,
 }
 
-/// Shared memory that is left for the barriers, the guard's lines and two warpgroups' slices.
-const RESERVED_BYTES: u32 = 7 * 1024 + 2 * 4 * SLICE_LEN * 4;
+/// Shared memory that is left for the barriers and the guard's lines.
+const RESERVED_BYTES: u32 = 7 * 1024;
 const MOST_STAGES: u32 = 8;
 /// Values of K in one matrix instruction.
 const MMA_DEPTH: u32 = 2 * CORE;
@@ -111,7 +111,7 @@ impl TensorKernel {
 
 pub(super) fn kernel(spec: &TensorKernel, target: &'static Target) -> Result<Kernel, BuildError> {
     let warpgroups = spec.warpgroups();
-    build("matmul_hopper", target, Block::of((1 + warpgroups) * WARPGROUP), || {
+    build("matmul_hopper", target, Block::of((1 + warpgroups) * WARPGROUP).resident(spec.shape.resident()), || {
         let pipeline = Pipeline::declare(spec);
         sync_block();
         await_previous_kernel();
@@ -136,11 +136,13 @@ pub(super) fn kernel(spec: &TensorKernel, target: &'static Target) -> Result<Ker
 impl<'a> Pipeline<'a> {
     fn declare(spec: &'a TensorKernel) -> Self {
         let (element, warpgroups) = (spec.encoding.element(), spec.warpgroups());
-        let stages = ((target().shared_bytes - RESERVED_BYTES) / spec.stage_bytes()).min(MOST_STAGES);
+        let slices_len = warpgroups * 4 * SLICE_LEN;
+        let room = shared_room(target(), spec.shape.resident()) - RESERVED_BYTES - 4 * slices_len;
+        let stages = (room / spec.stage_bytes()).min(MOST_STAGES);
         Pipeline {
             spec,
             stages: shared_array_of("stages", element, stages * spec.stage_bytes() / 2),
-            slices: shared_array("slices", warpgroups * 4 * SLICE_LEN),
+            slices: shared_array("slices", slices_len),
             ring: Ring::new(stages, warpgroups),
             tiling: Tiling::declare(spec),
             maps: spec.readings.map(|reading| reading.layout().map(|_| Mapped::declare("lines"))),
@@ -203,12 +205,15 @@ impl<'a> Pipeline<'a> {
         stage: Shared<Untyped>,
         full: Mbarrier,
     ) {
+        // What only one tile reads should not push other data out of the cache.
+        let streams = [self.tiling.epilogue.n, self.tiling.epilogue.m][side].le(self.spec.shape.tile[1 - side]);
         for line in (0..self.spec.shape.tile[side]).step_by(GROUP as usize) {
             let [column, row] = self.spec.readings[side].oriented(step * STEP, tile.corner[side] + line);
             full.box_copy(
                 stage.plus(self.spec.plane_offset(side, 0) / 2 + line * STEP),
                 map,
                 [column, row, tile.batch.min(map.matrices - 1)],
+                streams,
             );
         }
     }

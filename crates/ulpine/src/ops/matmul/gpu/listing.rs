@@ -13,10 +13,12 @@ use super::layout::Encoding;
 use super::mapped::Reading;
 use super::merge::Merge;
 use super::pack::Pack;
+use super::patches::Patches;
 use super::plan::{DIRECT_TILES, DOUBLES_SHAPES, FMA_SHAPES, TENSOR_SHAPES};
 use super::redo::Redo;
 use super::tensor::RedoPlan;
 use super::tiling::TensorKernel;
+use super::vectors::{Source, Vectors};
 use crate::ops::registry::Listed;
 
 /// Each tile shape once. The layouts and epilogues take turns, so that every one of them is compiled too.
@@ -36,6 +38,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
             kernels.push(Listed::new(format!("matmul-fma-{shape}-{dtype}"), kernel, target));
         }
         let (along_k, epilogue) = turn(every, dtype);
+        kernels.push(Listed::new(format!("matmul-patches-{dtype}"), Patches { dtype, epilogue }, target));
         kernels.push(Listed::new(format!("matmul-chains-{dtype}"), Chains { dtype, along_k, epilogue }, target));
         kernels.push(Listed::new(
             format!("matmul-merge-{dtype}"),
@@ -72,7 +75,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
     kernels.push(Listed::new("matmul-direct-merge", unscaled, target));
 
     let encodings =
-        [("fp32", Encoding::Split, 1), ("tf32", Encoding::Rounded, 3), ("bfloat16", Encoding::Native(DType::BF16), 9)];
+        [("fp32", Encoding::Split, 1), ("tf32", Encoding::Rounded, 3), ("bfloat16", Encoding::Native(DType::BF16), 6)];
     for (name, encoding, every) in encodings {
         kernels.push(Listed::new(
             format!("matmul-pack-{name}"),
@@ -92,9 +95,25 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
             kernels.push(Listed::new(format!("matmul-{}-{shape}-{name}", shape.engine), kernel, target));
         }
     }
-    for (i, shape) in DOUBLES_SHAPES.into_iter().filter(|shape| shape.suits(target)).enumerate() {
-        let (along_k, epilogue) = turn(i, DType::F64);
-        kernels.push(Listed::new(format!("matmul-doubles-{shape}"), Doubles { shape, along_k, epilogue }, target));
+    for (i, shape) in DOUBLES_SHAPES.into_iter().filter(|shape| shape.suits(target, false)).enumerate() {
+        let ((along_k, epilogue), many_segments) = (turn(i, DType::F64), i % 3 == 1 && shape.suits(target, true));
+        let kernel = Doubles { shape, along_k, paired: [true, i % 2 == 0], many_segments, epilogue };
+        kernels.push(Listed::new(format!("matmul-doubles-{shape}"), kernel, target));
+    }
+    let along = |along_k, wide| Source::Operands { along_k, wide: [wide; 2] };
+    for (i, (name, dtype, source)) in [
+        ("along", DType::F32, along(true, true)),
+        ("across", DType::F32, along(false, true)),
+        ("top", DType::F32, Source::Layers),
+        ("along", DType::F64, along(true, false)),
+        ("across", DType::F16, along(false, true)),
+        ("across", DType::BF16, along(false, false)),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let kernel = Vectors { dtype, source, finishes: true, streams: i % 2 == 1, epilogue: turn(i, dtype).1 };
+        kernels.push(Listed::new(format!("matmul-vectors-{name}-{dtype}"), kernel, target));
     }
     for (i, tile) in DIRECT_TILES.into_iter().cycle().take(if target.warpgroup_mma { 5 } else { 0 }).enumerate() {
         let (shape, (along_k, epilogue)) = (DirectShape { parts: 3 - i as u32 / 3, tile }, turn(i, DType::F32));

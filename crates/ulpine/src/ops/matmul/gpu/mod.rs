@@ -18,6 +18,7 @@ mod mapped;
 mod merge;
 mod pack;
 mod params;
+mod patches;
 mod plan;
 mod portable;
 mod prepacked;
@@ -28,6 +29,7 @@ mod slices;
 mod tensor;
 mod tiling;
 mod tuned;
+mod vectors;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -42,9 +44,11 @@ use layout::{GROUP, PackedLines};
 pub(crate) use listing::kernels;
 use mapped::Reading;
 use merge::{Layers, Merge};
+use patches::Patches;
 use plan::{Plan, Request};
 pub(super) use prepacked::Prepacked;
 use tensor::{Feed, RedoPlan, TensorRun};
+use vectors::Spread;
 
 use super::Explanation;
 use super::product::{Extent, Product};
@@ -161,6 +165,8 @@ impl<'a> GpuCall<'a> {
     fn oriented(&self, product: &Product) -> Product {
         let transposes = match self.plan {
             Plan::Fma { shape, .. } if shape.is_thin() => product.n < product.m,
+            Plan::Doubles { shape, .. } if shape.is_thin() => product.n < product.m,
+            Plan::Vectors { .. } => product.n < product.m,
             Plan::Tensor { .. } if self.packed_b.is_some() => false,
             _ => !product.c.runs_along_rows() && product.n > 1,
         };
@@ -170,7 +176,10 @@ impl<'a> GpuCall<'a> {
     fn steps(&self, product: &Product) -> Result<Steps> {
         let layers = self.plan.layers(product.k);
         let (feed, segment_steps) = match self.plan {
-            Plan::Chains { .. } | Plan::Dots | Plan::Doubles(_) | Plan::Fma { .. } => return Ok(Steps::Fma(layers)),
+            Plan::Chains { .. } | Plan::Dots | Plan::Doubles { .. } | Plan::Fma { .. } | Plan::Patches => {
+                return Ok(Steps::Fma(layers));
+            }
+            Plan::Vectors { strands } => return Ok(Steps::Vectors(Spread::of(product, strands))),
             Plan::Tensor { encoding, shape, segment_steps, .. } => {
                 let reading = |lines, count, is_packed: bool| {
                     if is_packed || !shape.maps(encoding) { Reading::Packed } else { Reading::of(&lines, count) }
@@ -197,10 +206,12 @@ impl<'a> GpuCall<'a> {
             let smaller = halved(size);
             if size.iter().product::<usize>() <= MOST_OUTPUTS {
                 let panel = product.part([0; 3], size);
+                let layer_bytes = |layers: Option<usize>| {
+                    Layers::bytes(layers.unwrap_or(0) * self.plan.sums(), product.dtype, size.iter().product())
+                };
                 let bytes = match steps {
-                    Steps::Fma(layers) => {
-                        Layers::bytes(layers.unwrap_or(0) * self.plan.sums(), product.dtype, size.iter().product())
-                    }
+                    Steps::Fma(layers) => layer_bytes(*layers),
+                    Steps::Vectors(spread) => layer_bytes(spread.layers()),
                     Steps::Tensor(run) => run.scratch_bytes(self.queue, &panel, self.packed_b),
                 };
                 if bytes <= budget || smaller == size {
@@ -221,11 +232,15 @@ impl<'a> GpuCall<'a> {
         unsafe {
             match *steps {
                 Steps::Tensor(ref run) => run.launch(self.queue, panel, packed_b, scratch),
+                Steps::Vectors(spread) => spread.launch(self.queue, panel, scratch),
                 Steps::Fma(layers) => {
                     let layers = layers.map(|count| Layers { address: scratch, count, refined: self.plan.sums() > 1 });
                     match self.plan {
                         Plan::Fma { shape, .. } => Fma::launch(self.queue, shape, panel, layers.as_ref())?,
-                        Plan::Doubles(shape) => Doubles::launch(self.queue, shape, panel)?,
+                        Plan::Doubles { shape, chain, .. } => {
+                            Doubles::launch(self.queue, shape, chain, panel, layers.as_ref())?
+                        }
+                        Plan::Patches => Patches::launch(self.queue, panel)?,
                         Plan::Dots => Dots::launch(self.queue, panel)?,
                         _ => Chains::launch(self.queue, panel, layers.as_ref())?,
                     }
@@ -250,6 +265,7 @@ enum Steps {
     /// One that adds by fused multiply-adds, and a merge of this many layers.
     Fma(Option<usize>),
     Tensor(TensorRun),
+    Vectors(Spread),
 }
 
 /// A panel of about half the size, or the same one if it is a single pair of groups.

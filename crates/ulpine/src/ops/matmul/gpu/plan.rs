@@ -19,10 +19,13 @@ use super::merge::Layers;
 use super::portable::Warps;
 use super::refined::RUN;
 use super::tiling::{Engine, TensorShape};
+use super::vectors;
 use crate::{Determinism, Precision};
 
 /// Below this K, most of a step would be padding.
 const LEAST_TENSOR_K: usize = 64;
+/// One instruction's K.
+const LEAST_MAPPED_K: usize = 16;
 /// Under `invariant` only K may decide, and below this packing seldom pays.
 const LEAST_INVARIANT_TENSOR_K: usize = 128;
 /// Beyond this, even one packed group of each operand would take over 2 GiB.
@@ -47,25 +50,27 @@ pub(super) const FMA_SHAPES: [FmaShape; 9] = [
     fma([4, 64], [1, 2], 64, 4),
 ];
 
-const fn hopper(tile: [u32; 2]) -> TensorShape {
-    TensorShape { tile, engine: Engine::Hopper }
+const fn hopper(tile: [u32; 2], resident: u32) -> TensorShape {
+    TensorShape { tile, engine: Engine::Hopper { resident } }
 }
 
 const fn portable(tile: [u32; 2], grid: [u32; 2], depth: u32, resident: u32) -> TensorShape {
     TensorShape { tile, engine: Engine::Portable(Warps { grid, depth, resident }) }
 }
 
-const fn doubles(tile: [u32; 2], grid: [u32; 2], depth: u32) -> DoublesShape {
-    DoublesShape { tile, warps: Warps { grid, depth, resident: 1 } }
+const fn doubles(tile: [u32; 2], grid: [u32; 2], depth: u32, resident: u32) -> DoublesShape {
+    DoublesShape { tile, warps: Warps { grid, depth, resident } }
 }
 
-pub(super) const TENSOR_SHAPES: [TensorShape; 13] = [
-    hopper([128, 256]),
-    hopper([128, 192]),
-    hopper([128, 128]),
-    hopper([128, 64]),
-    hopper([64, 128]),
-    hopper([64, 64]),
+pub(super) const TENSOR_SHAPES: [TensorShape; 15] = [
+    hopper([128, 256], 1),
+    hopper([128, 192], 1),
+    hopper([128, 128], 1),
+    hopper([128, 64], 1),
+    hopper([64, 128], 1),
+    hopper([64, 64], 1),
+    hopper([64, 128], 2),
+    hopper([64, 64], 2),
     portable([128, 256], [2, 4], 64, 1),
     portable([128, 256], [2, 4], 32, 1),
     portable([128, 128], [2, 4], 64, 1),
@@ -78,11 +83,16 @@ pub(super) const TENSOR_SHAPES: [TensorShape; 13] = [
 /// Wider ones would leave the loaders too few registers for a whole step.
 pub(super) const DIRECT_TILES: [[u32; 2]; 3] = [[64, 128], [128, 64], [64, 64]];
 
-pub(super) const DOUBLES_SHAPES: [DoublesShape; 4] = [
-    doubles([128, 128], [2, 4], 16),
-    doubles([128, 128], [2, 4], 8),
-    doubles([128, 64], [4, 2], 16),
-    doubles([64, 64], [2, 2], 8),
+pub(super) const DOUBLES_SHAPES: [DoublesShape; 9] = [
+    doubles([128, 128], [2, 4], 16, 1),
+    doubles([128, 128], [2, 4], 8, 1),
+    doubles([128, 64], [4, 2], 16, 1),
+    doubles([128, 64], [2, 2], 16, 2),
+    doubles([64, 64], [2, 2], 16, 3),
+    doubles([64, 64], [2, 2], 8, 3),
+    doubles([32, 64], [2, 2], 16, 4),
+    doubles([32, 32], [2, 2], 16, 5),
+    doubles([16, 64], [1, 4], 16, 5),
 ];
 
 impl FmaShape {
@@ -102,7 +112,9 @@ impl TensorShape {
     pub(super) fn suits(&self, target: &Target, encoding: Encoding) -> bool {
         match self.engine {
             // Three accumulators of 256 columns would take 384 registers.
-            Engine::Hopper => target.warpgroup_mma && encoding.planes() * self.tile[1] <= 256,
+            Engine::Hopper { resident: 1 } => target.warpgroup_mma && encoding.planes() * self.tile[1] <= 256,
+            // Without packing, even the thinnest products gain from tensor cores.
+            Engine::Hopper { .. } => target.warpgroup_mma && self.maps(encoding),
             Engine::Portable(warps) => encoding.is_possible(target) && warps.suit(self.tile, encoding, target),
         }
     }
@@ -138,8 +150,19 @@ pub(super) struct Request {
 pub(super) enum Order {
     Ieee,
     Refined,
-    Tensor { encoding: Encoding, segment_steps: usize },
-    Direct { parts: u32, segment_steps: usize },
+    /// As `Ieee`, with segments of another length.
+    Chains {
+        len: usize,
+    },
+    Strands(u32),
+    Tensor {
+        encoding: Encoding,
+        segment_steps: usize,
+    },
+    Direct {
+        parts: u32,
+        segment_steps: usize,
+    },
 }
 
 /// One way to compute a product. `apart` gives each segment of K its own blocks, and merges their sums afterwards.
@@ -149,11 +172,20 @@ pub(super) enum Plan {
         apart: bool,
     },
     Dots,
+    Patches,
     Fma {
         shape: FmaShape,
         apart: bool,
     },
-    Doubles(DoublesShape),
+    /// `chain` is the length of a segment.
+    Doubles {
+        shape: DoublesShape,
+        chain: usize,
+        apart: bool,
+    },
+    Vectors {
+        strands: u32,
+    },
     Tensor {
         encoding: Encoding,
         shape: TensorShape,
@@ -171,7 +203,11 @@ impl Plan {
     pub(super) fn order(&self) -> Order {
         match *self {
             Plan::Dots | Plan::Fma { shape: FmaShape { refined: true, .. }, .. } => Order::Refined,
-            Plan::Chains { .. } | Plan::Fma { .. } | Plan::Doubles(_) => Order::Ieee,
+            Plan::Chains { .. } | Plan::Patches | Plan::Fma { .. } | Plan::Doubles { chain: SEGMENT, .. } => {
+                Order::Ieee
+            }
+            Plan::Doubles { chain, .. } => Order::Chains { len: chain },
+            Plan::Vectors { strands } => Order::Strands(strands),
             Plan::Tensor { encoding, segment_steps, .. } => Order::Tensor { encoding, segment_steps },
             Plan::Direct { shape, segment_steps } => Order::Direct { parts: shape.parts, segment_steps },
         }
@@ -179,8 +215,8 @@ impl Plan {
 
     pub(super) fn precision(&self) -> Precision {
         match self.order() {
-            Order::Ieee => Precision::Ieee,
-            Order::Refined | Order::Direct { parts: 3, .. } => Precision::Fp32,
+            Order::Ieee | Order::Chains { .. } => Precision::Ieee,
+            Order::Refined | Order::Strands(_) | Order::Direct { parts: 3, .. } => Precision::Fp32,
             Order::Direct { .. } => Precision::Tf32,
             Order::Tensor { encoding, .. } => encoding.guarded().unwrap_or(Precision::Fp32),
         }
@@ -200,7 +236,8 @@ impl Plan {
     /// The segments of `k` that are summed apart, if they are.
     pub(super) fn layers(&self, k: usize) -> Option<usize> {
         match *self {
-            Plan::Dots | Plan::Doubles(_) => None,
+            Plan::Dots | Plan::Patches | Plan::Vectors { .. } => None,
+            Plan::Doubles { chain, apart, .. } => apart.then(|| k.div_ceil(chain)),
             Plan::Direct { segment_steps, .. } => {
                 Some(k.div_ceil(segment_steps * STEP as usize)).filter(|count| *count > 1)
             }
@@ -219,7 +256,11 @@ impl fmt::Display for FmaShape {
 impl fmt::Display for TensorShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}x{}", self.tile[0], self.tile[1])?;
-        if let Engine::Portable(warps) = self.engine { write!(f, "{warps}") } else { Ok(()) }
+        match self.engine {
+            Engine::Hopper { resident: 1 } => Ok(()),
+            Engine::Hopper { resident } => write!(f, "-r{resident}"),
+            Engine::Portable(warps) => write!(f, "{warps}"),
+        }
     }
 }
 
@@ -237,7 +278,7 @@ impl fmt::Display for DoublesShape {
 
 impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Engine::Hopper { "hopper" } else { "portable" })
+        f.write_str(if matches!(self, Engine::Hopper { .. }) { "hopper" } else { "portable" })
     }
 }
 
@@ -250,7 +291,11 @@ impl fmt::Display for Plan {
             Plan::Fma { shape, apart } => {
                 write!(f, "{}-{shape}{}", if shape.refined { "refined" } else { "fma" }, split(apart))
             }
-            Plan::Doubles(shape) => write!(f, "doubles-{shape}"),
+            Plan::Doubles { shape, chain, apart: true } => write!(f, "doubles-{shape}-split{chain}"),
+            Plan::Doubles { shape, chain, .. } => {
+                write!(f, "doubles-{shape}{}", if chain == SEGMENT { "" } else { "-whole" })
+            }
+            Plan::Vectors { .. } => f.write_str("vectors"),
             Plan::Direct { shape, segment_steps } => {
                 write!(
                     f,
@@ -261,6 +306,7 @@ impl fmt::Display for Plan {
                     segment_steps * STEP as usize
                 )
             }
+            Plan::Patches => f.write_str("patches"),
             Plan::Dots => f.write_str("refined-dots"),
             Plan::Tensor { encoding, shape, segment_steps, apart } => {
                 write!(f, "{}{}-{shape}", shape.engine, encoding.products())?;
@@ -271,6 +317,12 @@ impl fmt::Display for Plan {
 }
 
 impl Request {
+    /// Whether A (side 0) or B, if it is contiguous, can be read 16 bytes at a time.
+    pub(super) fn looks_aligned(&self, side: usize) -> bool {
+        let closer = if self.strided[side] { [self.extent.m, self.extent.n][side] } else { self.extent.k };
+        closer.is_multiple_of(16 / self.dtype.size())
+    }
+
     /// How tensor cores would take the operands, if the precision and K allow them.
     pub(super) fn encoding(&self, target: &Target) -> Option<Encoding> {
         let least = if self.determinism == Determinism::Invariant { LEAST_INVARIANT_TENSOR_K } else { LEAST_TENSOR_K };
@@ -280,7 +332,12 @@ impl Request {
             (dtype, _) if dtype.is_half() => Encoding::Native(dtype),
             _ => return None,
         };
-        let least = if encoding == Encoding::Split { least.max(bound::least_k(target)) } else { least };
+        let least = match encoding {
+            Encoding::Split => least.max(bound::least_k(target)),
+            // Nothing is packed, and the copy engine makes the padding.
+            Encoding::Native(_) if target.warpgroup_mma && self.determinism < Determinism::Invariant => LEAST_MAPPED_K,
+            _ => least,
+        };
         (encoding.is_possible(target) && (least..=MOST_TENSOR_K).contains(&self.extent.k)).then_some(encoding)
     }
 
@@ -294,10 +351,8 @@ impl Request {
         let most_layer_bytes = operand_bytes.min(4 << 30) + (15 << 20);
         let can_split = k > SEGMENT && layer_bytes(k.div_ceil(SEGMENT)) <= most_layer_bytes;
 
-        let refines = self.dtype == DType::F32
-            && self.precision != Precision::Ieee
-            && self.determinism < Determinism::Invariant
-            && k > RUN as usize;
+        let may_reorder = self.precision != Precision::Ieee && self.determinism < Determinism::Invariant;
+        let refines = may_reorder && self.dtype == DType::F32 && k > RUN as usize;
 
         let mut plans = Vec::from_iter(refines.then_some(Plan::Dots));
         for apart in [false, true].into_iter().filter(|apart| can_split || !apart) {
@@ -307,8 +362,23 @@ impl Request {
 
             plans.push(Plan::Chains { apart });
         }
-        if self.dtype == DType::F64 {
-            plans.extend(DOUBLES_SHAPES.into_iter().filter(|shape| shape.suits(target)).map(Plan::Doubles));
+        plans.extend((k <= SEGMENT).then_some(Plan::Patches));
+        if may_reorder && k > 0 {
+            plans.push(Plan::Vectors { strands: vectors::strands(self.dtype, self.extent) });
+        }
+        for shape in DOUBLES_SHAPES.into_iter().filter(|shape| self.dtype == DType::F64 && shape.suits(target, false)) {
+            let plan = |chain, apart| Plan::Doubles { shape, chain, apart };
+            plans.extend(shape.suits(target, k > SEGMENT).then_some(plan(SEGMENT, false)));
+            plans.extend(can_split.then_some(plan(SEGMENT, true)));
+            if may_reorder {
+                let chains = shape.chains(self.extent, target.multiprocessors).into_iter();
+                let fit =
+                    chains.filter(|chain| *chain != SEGMENT && layer_bytes(k.div_ceil(*chain)) <= most_layer_bytes);
+                plans.extend(
+                    fit.map(|chain| plan(chain, true))
+                        .chain((k > SEGMENT && shape.shares_totals(target)).then_some(plan(k, false))),
+                );
+            }
         }
         let Some(encoding) = self.encoding(target) else { return plans };
         let steps = k.div_ceil(STEP as usize);
@@ -337,6 +407,23 @@ impl Request {
         plans
     }
 
+    /// The order whose best plans are fastest, for A·Bᵀ and for the layout with K outermost.
+    ///
+    /// It is judged for the target's usual card, so that all its cards, and the simulator, give the same bits.
+    fn best_order(&self, plans: &[Plan], target: &'static Target) -> Option<Order> {
+        let (usual, Extent { m, n, .. }) = (Machine::new(target, target.multiprocessors), self.extent);
+        let layouts = [[false; 2], [m > 1, n > 1]].map(|strided| Request { strided, ..*self });
+        let mut orders = Vec::<(Order, [u64; 2])>::new();
+        for plan in plans.iter().filter(|plan| !plan.is_spare(target)) {
+            let times = layouts.map(|request| usual.nanoseconds(plan, &request));
+            match orders.iter_mut().find(|(order, _)| *order == plan.order()) {
+                Some((_, best)) => *best = [0, 1].map(|i| best[i].min(times[i])),
+                None => orders.push((plan.order(), times)),
+            }
+        }
+        orders.into_iter().min_by_key(|(_, times)| times[0].saturating_add(times[1])).map(|(order, _)| order)
+    }
+
     /// The plans that the policy allows on a card with `multiprocessors`, the one expected to be fastest first.
     pub(super) fn ranked(&self, target: &'static Target, multiprocessors: u32) -> Vec<Plan> {
         let mut plans = self.plans(target);
@@ -345,15 +432,7 @@ impl Request {
                 .encoding(target)
                 .filter(|encoding| encoding.pays(target))
                 .map(|encoding| Order::Tensor { encoding, segment_steps: SEGMENT_STEPS }),
-            // Judged for the target's usual card, so that all its cards, and the simulator, give the same bits.
-            _ => {
-                let (usual, request) =
-                    (Machine::new(target, target.multiprocessors), Request { strided: [false; 2], ..*self });
-                plans
-                    .iter()
-                    .min_by_key(|plan| (plan.is_spare(target), usual.nanoseconds(plan, &request)))
-                    .map(Plan::order)
-            }
+            _ => self.best_order(&plans, target),
         };
         if self.determinism >= Determinism::Runs {
             plans.retain(|plan| plan.order() == order.unwrap_or(Order::Ieee));

@@ -12,7 +12,7 @@ use super::feed::Feed;
 use super::layout::{CORE, Encoding, LOW_SCALE, STEP};
 use super::ring::Ring;
 use super::slices::{self, SLICE_LEN, WarpSums};
-use super::tiling::{TensorKernel, Tiling, Work};
+use super::tiling::{TensorKernel, Tiling, Work, shared_room};
 
 /// The side of the tiles that warps multiply.
 const SIDE: u32 = 16;
@@ -40,10 +40,7 @@ impl Warps {
     }
 
     fn stages(&self, tile: [u32; 2], encoding: Encoding, target: &Target) -> u32 {
-        // NVIDIA's driver keeps a kilobyte for each further block.
-        let kept = if target.vendor == Vendor::Nvidia { 1024 * (self.resident - 1) } else { 0 };
-        let room = (target.shared_bytes - kept) / self.resident;
-        Ring::stages_in(room, 2 * self.stage_len(tile, encoding), target)
+        Ring::stages_in(shared_room(target, self.resident), 2 * self.stage_len(tile, encoding), target)
     }
 
     /// Whether the target has the shared memory and the registers.

@@ -7,7 +7,7 @@ use ulpine_kernel::prelude::*;
 
 use super::super::SEGMENT;
 use super::super::product::Product;
-use super::chain::chain;
+use super::chain::{AHEAD, Together};
 use super::epilogue::{Epilogue, EpilogueSpec, Fragment};
 use super::fma_tile::{FmaShape, FmaTile};
 use super::guard::{DoubtBuffers, Doubts, MASK_BITS};
@@ -40,31 +40,21 @@ impl Redo {
         unsafe { queue.launch(self, Grid::of(blocks as usize), &args) }
     }
 
-    /// A block takes a few outputs at a time. Neighbouring threads take neighbouring outputs, which often share a line,
-    /// and the rest of the block goes along K.
+    /// A block takes a few outputs at a time, which often share a line.
     fn scattered(&self, operands: &Operands, epilogue: &Epilogue, doubts: &Doubts, count: Val<u32>) {
         let threads = self.shape.threads();
-        let sums = shared_array::<f32>("segment sums", threads);
         let segments = operands.k.div_ceil(SEGMENT as i64).cast::<u32>();
         let wanted = (count / grid_blocks()).min(32).max(constant(threads) / segments).max(1);
         let outputs = constant(1u32) << (constant(31) - wanted.leading_zeros());
-        let (ours, lane, lanes) = (thread_index() % outputs, thread_index() / outputs, constant(threads) / outputs);
+        let block = Together { operands, along_k: self.along_k, threads, ahead: AHEAD, outputs };
 
         range(block_index() * outputs, count).step_by(grid_blocks() * outputs).run(|first| {
-            let listed = (first + ours).lt(count);
-            let place @ [batch, row, column] = doubts.entry(epilogue, (first + ours).min(count - 1));
-            let (leads, total) = (listed & lane.eq(0), Var::new(-0f32));
-            range(0, segments).step_by(lanes).run(|done| {
-                when(listed & (done + lane).lt(segments), || {
-                    sums.at(thread_index()).store(chain(operands, self.along_k, place, done + lane).typed::<f32>());
-                });
-                sync_block();
-                range(0, select(leads, lanes.min(segments - done), 0)).unroll(4).run(|lane| {
-                    total.update(|total| total + sums.at(lane * outputs + ours).load());
-                });
-                sync_block();
+            let entry = first + thread_index() % outputs;
+            let place @ [batch, row, column] = doubts.entry(epilogue, entry.min(count - 1));
+            let total = block.sum(place, entry.lt(count)).untyped();
+            when(entry.lt(count) & thread_index().lt(outputs), || {
+                epilogue.store(&Fragment::single(batch, row, column, total), &[]);
             });
-            when(leads, || epilogue.store(&Fragment::single(batch, row, column, total.get().untyped()), &[]));
         });
     }
 

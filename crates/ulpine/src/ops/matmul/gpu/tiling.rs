@@ -2,6 +2,7 @@
 //!
 //! Each block stays on its multiprocessor and takes tile after tile, and each tile segment after segment.
 
+use ulpine_kernel::Vendor;
 use ulpine_kernel::prelude::*;
 
 use super::super::product::Product;
@@ -15,6 +16,13 @@ use super::portable::{self, Warps};
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
 
+/// The shared memory of each of `resident` blocks on a multiprocessor.
+pub(super) fn shared_room(target: &Target, resident: u32) -> u32 {
+    // NVIDIA's driver keeps a kilobyte for each further block.
+    let kept = if target.vendor == Vendor::Nvidia { 1024 * (resident - 1) } else { 0 };
+    (target.shared_bytes - kept) / resident
+}
+
 /// A tile, and how it is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct TensorShape {
@@ -25,7 +33,10 @@ pub(super) struct TensorShape {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Engine {
-    Hopper,
+    /// With its blocks on each multiprocessor. A second hides the ends of short tiles.
+    Hopper {
+        resident: u32,
+    },
     Portable(Warps),
 }
 
@@ -37,13 +48,18 @@ impl TensorShape {
 
     /// Whether it reads operands where they lie, if they are aligned.
     pub(super) fn maps(&self, encoding: Encoding) -> bool {
-        self.engine == Engine::Hopper && matches!(encoding, Encoding::Native(_))
+        matches!(self.engine, Engine::Hopper { .. }) && matches!(encoding, Encoding::Native(_))
+    }
+
+    pub(super) fn resident(&self) -> u32 {
+        let (Engine::Hopper { resident } | Engine::Portable(Warps { resident, .. })) = self.engine;
+        resident
     }
 
     /// The blocks to launch for that many tiles.
     pub(super) fn blocks(&self, tiles: usize, multiprocessors: u32) -> usize {
-        let resident = if let Engine::Portable(warps) = self.engine { warps.resident } else { 1 };
-        tiles.min((multiprocessors * resident) as usize)
+        // More than fill the waves evenly would only compete for the cache.
+        tiles.div_ceil(tiles.div_ceil((multiprocessors * self.resident()) as usize).max(1))
     }
 
     /// Scratch memory for each block's totals of finished segments.
@@ -83,7 +99,7 @@ impl TensorKernel {
 impl KernelSpec for TensorKernel {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
         match self.shape.engine {
-            Engine::Hopper => super::hopper::kernel(self, target),
+            Engine::Hopper { .. } => super::hopper::kernel(self, target),
             Engine::Portable(warps) => portable::kernel(self, warps, target),
         }
     }

@@ -1,0 +1,53 @@
+//! The kernel for a vector times a matrix, which spreads one order over its threads differently in each layout.
+
+use ulpine::{Determinism, Matmul, bf16};
+
+use super::problem::{Problem, Size, labelled};
+use super::runs::Run;
+use crate::support::{Placed, Placement, Real};
+use crate::{Checked, Context, Stop, Suite};
+
+/// Enough outputs for a thread to take several, and few enough for two launches. Each K ends in a part of a run.
+const SIZES: [Size; 2] = [[1, 2048, 523], [2, 8, 20003]];
+
+pub(super) fn declare(suite: &mut Suite) {
+    suite.cases("Vectors/float32", labelled(SIZES), in_each_layout::<f32>);
+    suite.cases("Vectors/float64", labelled(SIZES), in_each_layout::<f64>);
+    suite.cases("Vectors/bfloat16", labelled(SIZES), in_each_layout::<bf16>);
+    suite.cases("Vectors/extremes", labelled([[6, 40, 300], [6, 4, 20003]]), extremes);
+}
+
+fn in_each_layout<T: Real>(context: &Context, &size: &Size) -> Checked {
+    agree(context, &Problem::<T>::normal(1, size))
+}
+
+/// Rows that are zero, that underflow, that overflow in one order alone, and that hold Inf and NaN.
+fn extremes(context: &Context, &size: &Size) -> Checked {
+    let Problem { mut a, mut b, .. } = Problem::<f32>::normal(2, size);
+    a.row_mut(0).fill(0.0);
+    a.row_mut(1).mapv_inplace(|value| value * 1e-42);
+    for (k, sign) in [(2, 1.0), (3, -1.0), (4, 1.0), (5, 1.0), (6, -1.0)] {
+        a[(2, k)] = sign * 3e38;
+        a[(3, k + 1)] = -sign * 3e38;
+        b.row_mut(k).fill(1.0);
+    }
+    (a[(4, 290)], a[(5, 17)], b[(100, 1)]) = (f32::INFINITY, f32::NAN, f32::NAN);
+    agree(context, &Problem::new(a, b))
+}
+
+fn agree<T: Real>(context: &Context, problem: &Problem<T>) -> Checked {
+    let (device, [m, n, _]) = (&context.device, problem.size());
+    if device.queue().is_none() {
+        return problem.verify(context).map(drop);
+    }
+    let (call, mut first) = (Matmul::new().determinism(Determinism::Off).kernel("vectors"), None);
+    for placement in [Placement::RowMajor, Placement::Transposed, Placement::Misaligned, Placement::Reversed] {
+        let [a, b] = problem.place(device, [placement; 2])?;
+        let run = Run::of(&call, &a.view(), &b.view(), Placed::poisoned(device, &[m, n], Placement::RowMajor)?)?;
+        let judged =
+            problem.judge(&run.values, &run.how).and_then(|()| first.iter().try_for_each(|first| run.same_as(first)));
+        judged.map_err(|stop: Stop| stop.at(placement))?;
+        first = Some(run);
+    }
+    Ok(())
+}
