@@ -1,7 +1,7 @@
 //! Copies from global to shared memory that run while a block computes.
 
 use super::record::{emit, require, target};
-use super::{Global, Operand, Scalar, Shared, Val, constant_of, if_else};
+use super::{Global, Scalar, Shared, Val, constant_of};
 use crate::Untyped;
 use crate::ir::{Access, Matrix, Op};
 
@@ -45,21 +45,7 @@ impl Copies {
             Some(exists) => from.load_vector_if(count, exists, constant_of(from.dtype(), 0), Access::ReadOnly),
             None => from.load_vector(count, Access::ReadOnly),
         };
-        self.hold(to.cast_pointer_to(to.dtype()), values);
-    }
-
-    /// Starts copying one element where it `exists`, and writes `padding` in its place elsewhere.
-    #[track_caller]
-    pub fn start_or<T: Scalar>(&mut self, to: Shared<T>, from: Global<T>, exists: Val<bool>, padding: impl Operand<T>) {
-        match target().asynchronous_copies {
-            true => if_else(exists, || self.start(to, from, 1), || to.store(padding)),
-            false => self.hold(to, vec![from.load_if(exists, padding, Access::ReadOnly)]),
-        }
-    }
-
-    #[track_caller]
-    fn hold<T: Scalar>(&mut self, to: Shared<T>, values: Vec<Val<T>>) {
-        self.held.push((to.cast_pointer_to(to.dtype()), values.into_iter().map(Val::untyped).collect()));
+        self.held.push((to.cast_pointer_to(to.dtype()), values));
     }
 
     /// Closes the group. The whole warp calls it, in the branch or loop that started the copies.

@@ -42,14 +42,13 @@ fn a_copy_of_what_does_not_exist_reads_nothing() {
     for target in ["sm_80", "gfx942"] {
         let trial = Trial::of(target, 64, |out| {
             let (ours, mut copies) = (thread_index(), Copies::default());
-            let (from, stage) = (pointer_param::<u32>("from").at(ours), shared_array("stage", 128).at(ours));
+            let (from, stage) = (pointer_param::<u32>("from").at(ours), shared_array("stage", 64).at(ours));
             copies.start_if(stage, from, 1, ours.lt(3));
-            copies.start_or(stage.plus(64), from, ours.lt(3), 9);
             copies.commit();
             await_copies(0);
-            out.at(ours).store(stage.load() * 10 + stage.plus(64).load());
+            out.at(ours).store(stage.load() + 10);
         });
-        trial.input(&[1u32, 2, 3]).gives([11u32, 22, 33].into_iter().chain([9; 61]));
+        trial.input(&[1u32, 2, 3]).gives([11u32, 12, 13].into_iter().chain([10; 61]));
     }
 }
 

@@ -138,17 +138,17 @@ mod tests {
 
     #[test]
     fn at_runs_a_file_picks_the_kernel_but_cannot_change_bits() {
-        let (call, operands) = (Matmul::new().determinism(Determinism::Runs), operands([9, 11, 130]));
+        let (call, operands) = (Matmul::new().determinism(Determinism::Runs), operands([150, 90, 40]));
         let [a, b] = &operands;
         let (chosen, values) = kernel_and_values(&call, &operands);
         let allowed = call.kernels(a, b).unwrap();
         let any = call.clone().determinism(Determinism::Off).kernels(a, b).unwrap();
         let (other, forbidden) = (&allowed[1], any.iter().find(|name| !allowed.contains(name)).unwrap());
         for (named, used) in [(&**other, other), (forbidden, &chosen), ("unknown", &chosen)] {
-            load("float32 10x12x160 nn fp32 runs", named, "none");
+            load("float32 160x96x40 nn fp32 runs", named, "none");
             assert_eq!(kernel_and_values(&call, &operands), (used.clone(), values.clone()));
         }
-        load("float32 10x12x160 nn fp32 runs", other, "NVRTC 1.0");
+        load("float32 160x96x40 nn fp32 runs", other, "NVRTC 1.0");
         assert!(call.run(a, b).unwrap_err().to_string().contains("is stale: it was timed with NVRTC 1.0"));
     }
 
