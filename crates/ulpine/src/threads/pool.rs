@@ -41,14 +41,14 @@ pub(super) struct Pool {
     alarm: Condvar,
 }
 
-/// Whether `is_ready` came true soon.
-fn poll(is_ready: impl Fn() -> bool) -> bool {
+/// Whether `is_ready` came true soon, with a `pause` between tries.
+fn poll(pause: fn(), is_ready: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !is_ready() {
         if start.elapsed() > POLL {
             return false;
         }
-        thread::yield_now();
+        pause();
     }
     true
 }
@@ -111,7 +111,8 @@ impl Pool {
         job.unfinished.fetch_sub(before - board.offers.len(), Ordering::Relaxed);
         drop(board);
         let is_finished = || job.unfinished.load(Ordering::Acquire) == 0;
-        while !poll(is_finished) {
+        // Yielding here would hand a whole time slice to any other busy program.
+        while !poll(std::hint::spin_loop, is_finished) {
             thread::park();
         }
         if let Some(panic) = job.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {
@@ -121,7 +122,7 @@ impl Pool {
 
     fn help(&self) {
         loop {
-            let is_wanted = poll(|| self.offered.load(Ordering::Relaxed) > 0);
+            let is_wanted = poll(thread::yield_now, || self.offered.load(Ordering::Relaxed) > 0);
             let mut board = self.board();
             if !is_wanted && board.offers.is_empty() {
                 board.asleep += 1;

@@ -211,6 +211,8 @@ pub(crate) fn loop_of(primitive: Primitive, from: DType, to: DType) -> Option<Lo
         Primitive::Portable(function) => Some(portable(function)),
         Primitive::Library(function) => Some(library::loop_of(function, to)),
         Primitive::Select => by_width(to),
+        Primitive::Neg if from.is_half() => Some(each!(|x: u16| x ^ 1 << 15)),
+        Primitive::Abs if from.is_half() => Some(each!(|x: u16| x & !(1 << 15))),
         _ if from == DType::F32 => of_f32(primitive),
         _ if from == DType::F64 => of_f64(primitive),
         _ => by_width(from),

@@ -134,6 +134,13 @@ impl Writer<'_> {
             Action::Apply(Primitive::Cast) if (self.made[step.operands[0]].dtype, step.dtype) == TRUTH_AS_NUMBER => {
                 Held { dtype: DType::U8, ..self.made[step.operands[0]] }
             }
+            Action::Apply(primitive @ (Primitive::Neg | Primitive::Abs))
+                if self.made[step.operands[0]].dtype.is_half() =>
+            {
+                let Held { line, dtype } = self.made[step.operands[0]];
+                let run = loop_of(primitive, dtype, dtype).ok_or_else(|| missing(primitive, dtype))?;
+                self.push(Work::Apply(run), &[line], step.extent, dtype)
+            }
             Action::Apply(primitive) => match [0, 1].into_iter().find_map(|side| self.paired(primitive, step, side)) {
                 Some(held) => held,
                 None => self.apply(primitive, step)?,
@@ -217,8 +224,9 @@ impl Writer<'_> {
         }
         let narrow = self.narrow_integer(value).filter(|_| primitive != Primitive::Add);
         let dtype = narrow.unwrap_or(self.program.steps[value].dtype);
-        let fold = Fold::reduction(primitive, dtype).ok_or_else(|| missing(primitive, dtype))?;
-        let operand = self.line_as(value, dtype);
+        let leaves = Some(self.made[value].dtype).filter(|made| made.is_half()).unwrap_or(dtype);
+        let fold = Fold::reduction(primitive, leaves).ok_or_else(|| missing(primitive, leaves))?;
+        let operand = self.line_as(value, leaves);
         let held = self.push(Work::Fold(fold), &[operand], Extent::Row, dtype);
         self.reduced.insert((value, primitive), held);
         Ok(held)

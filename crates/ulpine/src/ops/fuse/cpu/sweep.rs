@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::script::Sweep;
+use super::script::{Call, Sweep};
 use crate::expr::cpu::Runs;
 use crate::ops::copy::{Grid, copy_rectangle};
 use crate::simd::{LINE_BYTES, Level, prefetch};
@@ -38,6 +38,19 @@ impl Locals {
         self.first.wrapping_add(local * self.bytes)
     }
 
+    /// Runs a loop on `len` contiguous values of its ports, with most of its stores aligned.
+    unsafe fn run_whole(&self, call: &Call, ports: &[Port], len: usize) {
+        let out = &ports[ports.len() - 1];
+        let head = if len >= CHUNK_BYTES { out.grid.pointer.addr().wrapping_neg() % LINE_BYTES / out.width } else { 0 };
+        for (first, len) in [(0, head), (head, len - head)].into_iter().filter(|&(_, len)| len > 0) {
+            let at = |port: &Port| port.grid.at(port.width, [0, first]);
+            // An input's local is its number, and an unused operand's is the output's.
+            let operands = call.operands.map(|local| at(&ports[local]).cast_const());
+            // SAFETY: the caller vouches for the ports.
+            unsafe { (call.run)(&Runs { level: self.level, out: at(out), operands, len }) };
+        }
+    }
+
     /// # Safety
     /// The ports are the sweep's inputs and then its outputs, each valid for `lines` of `len` values. An output that is
     /// not copied overlaps no other port. There are locals for the sweep, each as large as a chunk or the piece.
@@ -49,15 +62,18 @@ impl Locals {
             (lines, len) = (1, lines * len);
         }
         let is_far = ports.iter().any(|port| port.ahead != 0);
-        let mut chunk = if is_far { FAR_CHUNK_BYTES } else { CHUNK_BYTES } / sweep.widest;
+        let chunk = if is_far { FAR_CHUNK_BYTES } else { CHUNK_BYTES } / sweep.widest;
         let height = if len * sweep.widest >= LONG_LINE { 1 } else { lines.min(chunk / len) };
         for port in ports.iter_mut().filter(|port| !port.grid.is_contiguous([height, len])) {
             (port.is_copied, port.ahead) = (true, if port.grid.strides[1] == 1 { port.ahead } else { 0 });
         }
         // A lone loop needs no locals, and keeps the processor's own prefetching going.
-        if sweep.calls.len() == 1 && lines == 1 && ports.iter().all(|port| !port.is_copied) {
-            chunk = len + LINE_BYTES;
-            ports.iter_mut().for_each(|port| port.ahead = 0);
+        if let [call] = &sweep.calls[..]
+            && lines == 1
+            && ports.iter().all(|port| !port.is_copied)
+        {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run_whole(call, ports, len) };
         }
 
         let (inputs, outputs) = ports.split_at(sweep.inputs.len());

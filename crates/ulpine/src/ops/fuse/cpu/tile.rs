@@ -62,9 +62,8 @@ impl Tile {
 
         // A long program has many runs, which together must stay small.
         let most = (LARGEST >> (program.steps.len() / 64 + program.slots / 8).min(6)).max(1024);
-        let has_loops = program.steps.iter().any(|step| {
-            step.extent == Extent::Element && !matches!(step.action, Action::Load(_, stored) if !stored.is_half())
-        });
+        let has_loops =
+            program.steps.iter().any(|step| step.extent == Extent::Element && !matches!(step.action, Action::Load(..)));
         let usual = match has_folds {
             true if has_loops || is_reread => most / 4,
             true => most,

@@ -93,8 +93,11 @@ unsafe fn multiply_on<E: Stored>(level: Level, threads: Threads, job: &Job<E>) -
         return Ok(());
     }
     if small::suits(job, threads) {
-        // SAFETY: the caller's promise.
-        unsafe { small::multiply(level, job) };
+        let share = job.batch.div_ceil(if threads.count() > 1 { 8 * threads.count() } else { 1 });
+        threads.for_each((0..job.batch).step_by(share), |first| {
+            // SAFETY: the caller's promise, and shares do not meet.
+            unsafe { small::multiply(level, job, first..job.batch.min(first + share)) }
+        });
         return Ok(());
     }
     let job = &plan::rearrange(level, *job);

@@ -15,7 +15,8 @@ use crate::expr::cpu::{Runs, conversion};
 use crate::ops::copy::copy_raw;
 use crate::ops::indices::elements;
 use crate::simd::{
-    LINE_BYTES, Level, STREAMED_BYTES, finish_streaming, load, load_first, on_level, prefetch, store_first, stream_line,
+    LINE_BYTES, Level, STREAMED_BYTES, finish_streaming, load, load_first, on_level, prefetch, prefetch_into,
+    store_first, stream_line,
 };
 use crate::threads::Threads;
 use crate::{DType, Result};
@@ -24,6 +25,8 @@ use crate::{DType, Result};
 const GRAIN: usize = 1 << 15;
 /// More tasks than threads even out rows that miss the cache.
 const TASKS_PER_THREAD: usize = 8;
+/// How many entries ahead SpMV fetches the matrix itself.
+const STREAM_AHEAD: usize = 384;
 /// How many entries ahead scattered rows of `x` are fetched.
 const AHEAD: usize = 12;
 /// Rows of `x` that lie this far apart have not come into the cache together.
@@ -195,6 +198,19 @@ impl<T: Real> Sum<'_, T> {
         }
     }
 
+    /// Fetches the entries that come [`STREAM_AHEAD`] after these, since the processor's own prefetching falls behind.
+    #[inline(always)]
+    fn fetch(&self, entries: Range<usize>) {
+        if let (Some(indices), Some(values)) = (self.indices, self.values) {
+            let mut entry = entries.start + STREAM_AHEAD;
+            while entry < entries.end + STREAM_AHEAD {
+                prefetch_into::<true, _>(indices.as_ptr().wrapping_add(entry));
+                prefetch_into::<true, _>(values.as_ptr().wrapping_add(entry));
+                entry += LINE_BYTES / size_of::<T>();
+            }
+        }
+    }
+
     /// Finishes those `rows` of one column that are ours, which have at most [`SEGMENT`] segments. `step` takes a chain
     /// past an entry.
     #[inline(always)]
@@ -211,6 +227,7 @@ impl<T: Real> Sum<'_, T> {
         while row < rows.end {
             let entries = sum.entries(row);
             if entries.len().wrapping_sub(1) < LONG_CHAIN {
+                sum.fetch(entries.start..entries.start + 1);
                 store(row, chain(entries, T::ZERO, &step));
             } else if is_ours(row, entries.len()) {
                 let next = if row + 1 < rows.end { sum.entries(row + 1) } else { 0..0 };
@@ -218,16 +235,19 @@ impl<T: Real> Sum<'_, T> {
                     let (mut total, mut first) = (T::ZERO, entries.start);
                     while first < entries.end {
                         let [middle, end] = [1, 2].map(|segments| entries.end.min(first + segments * LONGEST));
+                        sum.fetch(first..end);
                         let [left, right] = chains([first..middle, middle..end], &step);
                         (total, first) = (total + left + right, end);
                     }
                     store(row, total);
                 } else if (LONG_CHAIN..=LONGEST).contains(&next.len()) {
+                    sum.fetch(entries.start..next.end);
                     let [this, next] = chains([entries, next], &step);
                     store(row, this);
                     row += 1;
                     store(row, next);
                 } else {
+                    sum.fetch(entries.clone());
                     store(row, chain(entries, T::ZERO, &step));
                 }
             }

@@ -1,5 +1,7 @@
 //! SDDMM. Several entries' dot products share each vector, so that every lane has a chain of its own.
 
+use std::convert::identity;
+
 use fearless_simd::prelude::*;
 
 use super::super::Rows;
@@ -33,24 +35,34 @@ fn by_step<S: Simd, V: SimdBase<S>, const RUN: usize>(mut vectors: [V; RUN]) -> 
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the chains in registers")]
 unsafe fn dots<S: Simd, T: Real, const RUN: usize>(simd: S, [u, v]: [[*const T; RUN]; 2], depth: usize) -> [T; RUN] {
     let (lanes, zero) = (<T::Native<S>>::LEN, T::Native::<S>::splat(simd, T::ZERO));
-    let mut sums = [zero; CHAINS];
-    for round in 0..depth.div_ceil(CHAINS * RUN) {
-        for vector in 0..CHAINS * RUN / lanes {
-            let k = round * CHAINS * RUN + vector * lanes;
-            if k < depth {
-                let (mut left, mut right) = ([zero; RUN], [zero; RUN]);
-                for entry in 0..RUN {
-                    // SAFETY: no lane past `depth` is read. The zeros there can change only the sign of a zero.
-                    unsafe {
-                        left[entry] = load_first(simd, u[entry].add(k), depth - k);
-                        right[entry] = load_first(simd, v[entry].add(k), depth - k);
-                    }
-                }
-                let (left, right) = (by_step(left), by_step(right));
-                for step in 0..RUN {
-                    sums[vector] = left[step].mul_add_precise(right[step], sums[vector]);
+    let (mut sums, round) = ([zero; CHAINS], CHAINS * RUN);
+    let advance = identity(
+        #[inline(always)]
+        |mut sum: T::Native<S>, k: usize, count: usize| {
+            let (mut left, mut right) = ([zero; RUN], [zero; RUN]);
+            for entry in 0..RUN {
+                // SAFETY: no lane past `depth` is read. The zeros there can change only the sign of a zero.
+                unsafe {
+                    left[entry] = load_first(simd, u[entry].add(k), count);
+                    right[entry] = load_first(simd, v[entry].add(k), count);
                 }
             }
+            let (left, right) = (by_step(left), by_step(right));
+            for step in 0..RUN {
+                sum = left[step].mul_add_precise(right[step], sum);
+            }
+            sum
+        },
+    );
+    for first in (0..depth / round).map(|number| number * round) {
+        for vector in 0..round / lanes {
+            sums[vector] = advance(sums[vector], first + vector * lanes, lanes);
+        }
+    }
+    for vector in 0..round / lanes {
+        let k = depth / round * round + vector * lanes;
+        if k < depth {
+            sums[vector] = advance(sums[vector], k, (depth - k).min(lanes));
         }
     }
     // Neighbouring chains are added in pairs: first those in one vector, then whole vectors.

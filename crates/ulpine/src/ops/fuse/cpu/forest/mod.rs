@@ -7,14 +7,14 @@ mod search;
 mod tests;
 
 use fearless_simd::prelude::*;
-use reduce::reduce;
+use reduce::{Widened, reduce};
 use scan::scan;
 use search::search;
 
-use crate::DType;
 use crate::expr::program::Primitive;
 use crate::ops::copy::Grid;
 use crate::simd::Level;
+use crate::{DType, bf16, f16};
 
 /// Contiguous lines of values. Each is a row, or if `across` has one value of every row.
 pub(super) struct Forest {
@@ -93,32 +93,39 @@ pub(super) struct Fold {
     flip: u64,
 }
 
+/// `$function`, with `$lane` as the lane type that holds `$dtype`.
 macro_rules! by_lane {
-    ($dtype:expr, $function:ident $(, $more:expr)?) => {
+    ($dtype:expr, $lane:ident => $function:expr) => {
+        by_lane!(@match $dtype, $lane, $function; (DType::F32, _) f32, (DType::F64, _) f64, (_, 1) u8, (_, 2) u16, (_, 4) u32, _ u64)
+    };
+    (@match $dtype:expr, $lane:ident, $function:expr; $($pattern:tt $type:ty),*) => {
         match ($dtype, $dtype.size()) {
-            (DType::F32, _) => $function::<f32 $(, $more)?>,
-            (DType::F64, _) => $function::<f64 $(, $more)?>,
-            (_, 1) => $function::<u8 $(, $more)?>,
-            (_, 2) => $function::<u16 $(, $more)?>,
-            (_, 4) => $function::<u32 $(, $more)?>,
-            _ => $function::<u64 $(, $more)?>,
+            $($pattern => {
+                type $lane = $type;
+                $function
+            })*
         }
     };
 }
 
 impl Fold {
+    /// The totals of 16-bit floats are float32.
     pub(super) fn reduction(primitive: Primitive, dtype: DType) -> Option<Fold> {
-        let sign = 1 << (8 * dtype.size() - 1);
+        let sign = 1 << if dtype.is_half() { 31 } else { 8 * dtype.size() - 1 };
         let flip = match primitive {
             Primitive::Add => 0,
             _ if dtype.is_float() => sign * u64::from(primitive == Primitive::Max),
             _ => (sign * u64::from(dtype.is_signed())) ^ (u64::MAX * u64::from(primitive == Primitive::Max)),
         };
         let run = match (primitive, dtype) {
-            (Primitive::Add, DType::F32) => reduce::<f32, true>,
-            (Primitive::Add, DType::F64) => reduce::<f64, true>,
-            (Primitive::Add, DType::I64 | DType::U64) => reduce::<u64, true>,
-            (Primitive::Min | Primitive::Max, _) => by_lane!(dtype, reduce, false),
+            (Primitive::Add, DType::F32) => reduce::<f32, f32, true>,
+            (Primitive::Add, DType::F64) => reduce::<f64, f64, true>,
+            (Primitive::Add, DType::I64 | DType::U64) => reduce::<u64, u64, true>,
+            (Primitive::Add, DType::F16) => reduce::<f32, Widened<f16>, true>,
+            (Primitive::Add, DType::BF16) => reduce::<f32, Widened<bf16>, true>,
+            (Primitive::Min | Primitive::Max, DType::F16) => reduce::<f32, Widened<f16>, false>,
+            (Primitive::Min | Primitive::Max, DType::BF16) => reduce::<f32, Widened<bf16>, false>,
+            (Primitive::Min | Primitive::Max, _) => by_lane!(dtype, T => reduce::<T, T, false>),
             _ => return None,
         };
         Some(Fold { run, flip })
@@ -163,7 +170,7 @@ pub(super) struct Search(unsafe fn(&Forest, *const u8, *mut u64));
 
 impl Search {
     pub(super) fn of(dtype: DType) -> Search {
-        Search(by_lane!(dtype, search))
+        Search(by_lane!(dtype, T => search::<T>))
     }
 
     /// # Safety

@@ -1,13 +1,14 @@
 //! Sums, in the order of the tree, and extremes.
 
 use std::mem::MaybeUninit;
+use std::ops::ControlFlow;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use fearless_simd::prelude::*;
 
 use super::{Forest, Lane, low_bits};
 use crate::ops::copy::Grid;
-use crate::simd::{load, load_first, on_level, prefetch, store, store_first};
+use crate::simd::{Half, load_first, on_level, prefetch, store, store_first, widen_halves};
 
 /// Vectors that are combined in registers.
 const GROUP: usize = 8;
@@ -15,6 +16,43 @@ const GROUP: usize = 8;
 const BATCH: usize = 64;
 /// How far ahead lines are fetched where several are read side by side.
 const AHEAD_BYTES: usize = 2048;
+
+/// A type whose values are read into lanes of `T`.
+pub(super) trait Leaf<T: Lane>: Copy {
+    /// # Safety
+    /// `count` values, or a vector's worth if that is fewer, are readable at `from`. Other lanes are zero.
+    unsafe fn load<S: Simd>(simd: S, from: *const Self, count: usize) -> T::Vector<S>;
+}
+
+impl<T: Lane> Leaf<T> for T {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const T, count: usize) -> T::Vector<S> {
+        // SAFETY: the caller's promise.
+        unsafe { load_first(simd, from, count) }
+    }
+}
+
+/// A 16-bit float, which is summed as a float32.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Widened<H>(H);
+
+impl<H: Half> Leaf<f32> for Widened<H> {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self, count: usize) -> S::f32s {
+        let (mut wide, lanes) = (S::f32s::splat(simd, 0.0), <S::f32s as SimdBase<S>>::LEN);
+        // SAFETY: the caller's promise, and a vector of 16-bit lanes has more of them.
+        unsafe {
+            if count >= lanes {
+                widen_halves::<S, H>(simd, from.cast(), wide.as_mut_slice().as_mut_ptr(), lanes);
+            } else {
+                let few: S::u16s = load_first(simd, from.cast(), count);
+                widen_halves::<S, H>(simd, few.as_slice().as_ptr().cast(), wide.as_mut_slice().as_mut_ptr(), lanes);
+            }
+        }
+        wide
+    }
+}
 
 /// Sums if `SUM`, and otherwise takes the least. Values are flipped while they are in registers.
 #[derive(Clone, Copy)]
@@ -24,11 +62,16 @@ struct Reducer<S: Simd, T: Lane, const SUM: bool> {
     identity: T::Vector<S>,
 }
 
-pub(super) unsafe fn reduce<T: Lane, const SUM: bool>(forest: &Forest, flip: u64, out: Grid, _: Option<Grid>) {
+pub(super) unsafe fn reduce<T: Lane, E: Leaf<T>, const SUM: bool>(
+    forest: &Forest,
+    flip: u64,
+    out: Grid,
+    _: Option<Grid>,
+) {
     // SAFETY: the contract of `Fold::run`.
     on_level!(forest.level, simd => unsafe {
         let (reducer, out) = (Reducer::<_, T, SUM>::new(simd, flip), out.pointer.cast());
-        if forest.across { reducer.across(forest, out) } else { reducer.along(forest, out) }
+        if forest.across { reducer.across::<E>(forest, out) } else { reducer.along::<E>(forest, out) }
     })
 }
 
@@ -47,9 +90,9 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
     }
 
     #[inline(always)]
-    unsafe fn load(self, from: *const T) -> T::Vector<S> {
+    unsafe fn load<E: Leaf<T>>(self, from: *const E) -> T::Vector<S> {
         // SAFETY: the caller vouches for a vector.
-        let values = unsafe { load(self.simd, from) };
+        let values = unsafe { E::load(self.simd, from, Self::LANES) };
         // The processor prefetches twice as fast from memory if loads stay in the order of their addresses.
         compiler_fence(Ordering::SeqCst);
         self.flipped(values)
@@ -57,9 +100,9 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
 
     /// `count` values, or as many as fit, padded with the identity.
     #[inline(always)]
-    unsafe fn load_first(self, from: *const T, count: usize) -> T::Vector<S> {
+    unsafe fn load_first<E: Leaf<T>>(self, from: *const E, count: usize) -> T::Vector<S> {
         // SAFETY: the caller vouches for them.
-        let values = self.flipped(unsafe { load_first(self.simd, from, count) });
+        let values = self.flipped(unsafe { E::load(self.simd, from, count) });
         first_lanes::<S, T>(self.simd, count).select(values, self.identity)
     }
 
@@ -104,47 +147,55 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         }
     }
 
-    /// A row's tree, up to the level that is one vector.
+    /// Some levels of a row's tree. Gives the level that is one vector, or else how many nodes it has written to `scratch`.
     #[inline(always)]
-    unsafe fn row(self, mut nodes: *const T, mut len: usize, scratch: *mut T) -> T::Vector<S> {
+    unsafe fn climb<E: Leaf<T>>(
+        self,
+        nodes: *const E,
+        len: usize,
+        scratch: *mut T,
+    ) -> ControlFlow<T::Vector<S>, usize> {
         let span = GROUP * Self::LANES;
-        // SAFETY: each level is read within `len`, and is written behind where it is read.
+        let (groups, rest) = (len / span, len % span);
+        // SAFETY: the nodes are read within `len`, and if they are the scratch it is written behind where it is read.
         unsafe {
-            loop {
-                let (groups, rest) = (len / span, len % span);
-                for group in 0..groups {
-                    let first = nodes.add(group * span);
-                    let total = self.group::<true>(
-                        GROUP,
-                        true,
-                        #[inline(always)]
-                        |node| self.load(first.add(node * Self::LANES)),
-                    );
-                    store(self.flipped(total), scratch.add(group * Self::LANES));
+            for group in 0..groups {
+                let first = nodes.add(group * span);
+                let total = self.group::<true>(
+                    GROUP,
+                    true,
+                    #[inline(always)]
+                    |node| self.load(first.add(node * Self::LANES)),
+                );
+                store(self.flipped(total), scratch.add(group * Self::LANES));
+            }
+            if rest > 0 || groups == 0 {
+                let (first, full) = (nodes.add(groups * span), rest / Self::LANES);
+                let last = self.load_first(first.add(full * Self::LANES), rest % Self::LANES);
+                let total = self.group::<true>(
+                    rest.div_ceil(Self::LANES),
+                    groups > 0,
+                    #[inline(always)]
+                    |node| {
+                        if node < full { self.load(first.add(node * Self::LANES)) } else { last }
+                    },
+                );
+                if groups == 0 {
+                    return ControlFlow::Break(total);
                 }
-                if rest > 0 || groups == 0 {
-                    let (first, full) = (nodes.add(groups * span), rest / Self::LANES);
-                    let last = self.load_first(first.add(full * Self::LANES), rest % Self::LANES);
-                    let total = self.group::<true>(
-                        rest.div_ceil(Self::LANES),
-                        groups > 0,
-                        #[inline(always)]
-                        |node| {
-                            if node < full { self.load(first.add(node * Self::LANES)) } else { last }
-                        },
-                    );
-                    if groups == 0 {
-                        return total;
-                    }
-                    store(self.flipped(total), scratch.add(groups * Self::LANES));
-                }
-                (nodes, len) = (scratch, len.div_ceil(span) * Self::LANES);
+                store(self.flipped(total), scratch.add(groups * Self::LANES));
             }
         }
+        ControlFlow::Continue(len.div_ceil(span) * Self::LANES)
+    }
+
+    /// Whether leaves need code of their own. Otherwise they are the first nodes that the loop over levels takes.
+    const fn widens<E>() -> bool {
+        size_of::<E>() < size_of::<T>()
     }
 
     #[inline(always)]
-    unsafe fn along(self, forest: &Forest, out: *mut T) {
+    unsafe fn along<E: Leaf<T>>(self, forest: &Forest, out: *mut T) {
         let [rows, len] = forest.size;
         let mut tops = [const { MaybeUninit::<T::Vector<S>>::uninit() }; BATCH];
         for batch in 0..rows.div_ceil(BATCH) {
@@ -152,8 +203,19 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
             // SAFETY: the caller's promise, and only the first `count` of the tops are read.
             unsafe {
                 for (row, top) in tops[..count].iter_mut().enumerate() {
-                    let values = forest.line::<T>(first + row);
-                    top.write(self.row(values, len, forest.scratch.cast()));
+                    let (leaves, scratch) = (forest.line::<E>(first + row), forest.scratch.cast::<T>());
+                    let (mut nodes, mut level) = match Self::widens::<E>() {
+                        true => (scratch.cast_const(), self.climb(leaves, len, scratch)),
+                        false => (leaves.cast(), ControlFlow::Continue(len)),
+                    };
+                    top.write(loop {
+                        match level {
+                            ControlFlow::Break(top) => break top,
+                            ControlFlow::Continue(len) => {
+                                (level, nodes) = (self.climb::<T>(nodes, len, scratch), scratch)
+                            }
+                        }
+                    });
                 }
                 // Each level halves the lanes that a row takes.
                 for _ in 0..Self::LANES.ilog2() {
@@ -170,50 +232,67 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         }
     }
 
+    /// Combines groups of `lines` that lie `pitch` apart, into `out` if there is one group and otherwise into `scratch`.
+    /// Gives their number.
     #[inline(always)]
-    unsafe fn across(self, forest: &Forest, out: *mut T) {
-        let ([mut lines, rows], mut nodes, mut pitch) = (forest.size, forest.line::<T>(0), forest.values.strides[0]);
-        let (full, scratch) = (rows / Self::LANES * Self::LANES, forest.scratch.cast::<T>());
-        // SAFETY: the caller's promise, and each level is written behind where it is read.
+    unsafe fn merge<E: Leaf<T>>(
+        self,
+        nodes: *const E,
+        pitch: isize,
+        [lines, rows]: [usize; 2],
+        [out, scratch]: [*mut T; 2],
+    ) -> usize {
+        let (groups, full) = (lines.div_ceil(GROUP).max(1), rows / Self::LANES * Self::LANES);
+        // Short lines are fetched a group or more ahead.
+        let ahead = match rows * size_of::<E>() {
+            ..=AHEAD_BYTES => (pitch * (GROUP * size_of::<E>()) as isize).max(AHEAD_BYTES as isize),
+            _ => AHEAD_BYTES as isize / 4,
+        };
+        for group in 0..groups {
+            let (first, count) = (nodes.wrapping_offset((group * GROUP) as isize * pitch), lines - group * GROUP);
+            let at = |node: usize, row: usize| first.wrapping_offset(node as isize * pitch).wrapping_add(row);
+            // SAFETY: the caller's promise, and if the nodes are the scratch it is written behind where it is read.
+            unsafe {
+                let to = if groups == 1 { out } else { scratch.add(group * rows) };
+                for row in (0..full / Self::LANES).map(|vector| vector * Self::LANES) {
+                    let total = self.group::<false>(
+                        count,
+                        true,
+                        #[inline(always)]
+                        |node| {
+                            prefetch(at(node, row).wrapping_byte_offset(ahead));
+                            self.load(at(node, row))
+                        },
+                    );
+                    store(self.flipped(total), to.add(row));
+                }
+                if full < rows {
+                    let total = self.group::<false>(
+                        count,
+                        true,
+                        #[inline(always)]
+                        |node| self.flipped(E::load(self.simd, at(node, full), rows - full)),
+                    );
+                    store_first(self.flipped(total), to.add(full), rows - full);
+                }
+            }
+        }
+        groups
+    }
+
+    #[inline(always)]
+    unsafe fn across<E: Leaf<T>>(self, forest: &Forest, out: *mut T) {
+        let ([lines, rows], leaves, pitch) = (forest.size, forest.line::<E>(0), forest.values.strides[0]);
+        let scratch = forest.scratch.cast::<T>();
+        let above = |groups: usize| (groups > 1).then_some((scratch.cast_const(), rows as isize, groups));
+        // SAFETY: the caller's promise.
         unsafe {
-            loop {
-                let groups = lines.div_ceil(GROUP).max(1);
-                for group in 0..groups {
-                    let (first, count) =
-                        (nodes.wrapping_offset((group * GROUP) as isize * pitch), lines - group * GROUP);
-                    let to = if groups == 1 { out } else { scratch.add(group * rows) };
-                    let at = |node: usize, row: usize| first.wrapping_offset(node as isize * pitch).wrapping_add(row);
-                    // Short lines are fetched a group or more ahead.
-                    let ahead = match rows * size_of::<T>() {
-                        ..=AHEAD_BYTES => (pitch * (GROUP * size_of::<T>()) as isize).max(AHEAD_BYTES as isize),
-                        _ => AHEAD_BYTES as isize / 4,
-                    };
-                    for row in (0..full / Self::LANES).map(|vector| vector * Self::LANES) {
-                        let total = self.group::<false>(
-                            count,
-                            true,
-                            #[inline(always)]
-                            |node| {
-                                prefetch(at(node, row).wrapping_byte_offset(ahead));
-                                self.load(at(node, row))
-                            },
-                        );
-                        store(self.flipped(total), to.add(row));
-                    }
-                    if full < rows {
-                        let total = self.group::<false>(
-                            count,
-                            true,
-                            #[inline(always)]
-                            |node| self.flipped(load_first(self.simd, at(node, full), rows - full)),
-                        );
-                        store_first(self.flipped(total), to.add(full), rows - full);
-                    }
-                }
-                if groups == 1 {
-                    return;
-                }
-                (nodes, lines, pitch) = (scratch, groups, rows as isize);
+            let mut level = match Self::widens::<E>() {
+                true => above(self.merge(leaves, pitch, forest.size, [out, scratch])),
+                false => Some((leaves.cast(), pitch, lines)),
+            };
+            while let Some((nodes, pitch, lines)) = level {
+                level = above(self.merge::<T>(nodes, pitch, [lines, rows], [out, scratch]));
             }
         }
     }
