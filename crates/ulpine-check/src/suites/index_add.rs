@@ -5,7 +5,7 @@ use ulpine::{Determinism, IndexAdd, IndexPlan, bf16, f16, index_add};
 
 use super::sparse::model::{fma, ordered_sum};
 use super::sparse::normals;
-use crate::support::{Placed, Placement, Random, Real, close, refused, same_bits};
+use crate::support::{Placed, Placement, Random, Real, close, refused, same_bits, upload};
 use crate::{Checked, Context, Need, Suite};
 
 const ALPHA: f64 = -0.7;
@@ -39,9 +39,24 @@ pub(super) fn declare(suite: &mut Suite) {
             .into_iter()
             .try_for_each(|shape| scatter::<f32, f32>(context, shape, 0, Placement::RowMajor))
     });
-    let bins = [1, 200, 257, 65_536].map(|targets| (targets, targets));
-    suite.cases("Values", bins, |context, &targets| values::<f32>(context, targets, 9000));
-    suite.case("ValuesFloat64", |context| values::<f64>(context, 700, 5000));
+    suite.case("LargeTiles", |context| scatter::<f32, f32>(context, &[3000], 20_000, Placement::RowMajor));
+    let bins = [1, 200, 257, 65_536, 100_000, 1 << 19].map(|targets| (targets, targets));
+    suite.cases("Values", bins, |context, &targets| unordered::<f32>(context, [targets, 1], 17_000));
+    suite.case("ValuesFloat64", |context| unordered::<f64>(context, [70_000, 1], 17_000));
+    suite.case("ValuesFloat16", |context| unordered::<f16>(context, [700, 1], 17_000));
+    let few = [
+        ("values", [300, 1], 5000),
+        ("one-source", [5, 3], 1),
+        ("rows", [40, 70], 700),
+        ("many-targets", [9000, 2], 99),
+    ];
+    suite.cases("Few", few.map(|(name, shape, sources)| (name, (shape, sources))), |context, &(shape, sources)| {
+        unordered::<f32>(context, shape, sources)
+    });
+    suite.case("FewTypes", |context| {
+        unordered::<f64>(context, [9, 5], 600).and_then(|()| unordered::<bf16>(context, [9, 5], 600))
+    });
+    suite.cases("BadIndex", [("few", 700), ("many", 17_000)], bad_index);
     suite.case("Refusals", refusals);
 }
 
@@ -73,33 +88,37 @@ fn scatter<T: Real, S: Real>(context: &Context, shape: &[usize], sources: usize,
     same_bits(&planned.read()?, &expected).map_err(|stop| stop.at("planned"))
 }
 
-/// Single values at the default level: accurate, the same bits twice, and no other target touched.
-fn values<T: Real>(context: &Context, targets: usize, sources: usize) -> Checked {
+/// At the default level: accurate, the same bits twice, and no other target touched.
+fn unordered<T: Real>(context: &Context, [targets, width]: [usize; 2], sources: usize) -> Checked {
     let (device, mut random) = (&context.device, Random::new(5));
     let index = Vec::from_iter(
         (0..sources).map(|_| (targets - 1 - (targets as f64 * random.uniform().powi(6)) as usize) as i64),
     );
-    let (source, mut sums) = (random.normals::<T>(sources), vec![(-0.0, 0.0); targets]);
-    for (index, value) in index.iter().zip(&source) {
-        let (sum, magnitude) = &mut sums[*index as usize];
-        (*sum, *magnitude) = (*sum + 2.0 * value.widened(), *magnitude + 2.0 * value.widened().abs());
+    let (source, mut sums) = (random.normals::<T>(sources * width), vec![(-0.0, 0.0); targets * width]);
+    for (index, values) in index.iter().zip(source.chunks(width)) {
+        for ((sum, magnitude), value) in sums[*index as usize * width..].iter_mut().zip(values) {
+            (*sum, *magnitude) = (*sum + 2.0 * value.widened(), *magnitude + 2.0 * value.widened().abs());
+        }
     }
-    let (index, source) = (device.upload(&index[..])?, device.upload(&source[..])?);
+    let (index, source) = (device.upload(&index[..])?, upload(device, &source, &[sources, width])?);
     let run = |placement| {
-        let old = ndarray::Array1::from_elem(targets, T::nearest(-0.0));
+        let old = ndarray::Array2::from_elem([targets, width], T::nearest(-0.0));
         let mut target = Placed::new(device, old.view(), placement)?;
         IndexAdd::new().alpha(2.0).determinism(Determinism::Runs).run(&mut target.view_mut(), &index, &source)?;
         target.read()
     };
     let found = run(Placement::RowMajor)?;
-    close(&found, &Vec::from_iter(sums.iter().map(|sum| sum.0)), |i| 64.0 * T::ROUNDOFF * sums[i].1)?;
+    // 16-bit floats are summed in float32, and rounded once.
+    let bound = |i: usize| 64.0 * T::ROUNDOFF.min(f32::ROUNDOFF) * sums[i].1 + 2.0 * T::ROUNDOFF * sums[i].0.abs();
+    close(&found, &Vec::from_iter(sums.iter().map(|sum| sum.0)), bound)?;
     let untouched = Vec::from_iter(found.iter().zip(&sums).filter(|(_, sum)| sum.1 == 0.0).map(|(found, _)| *found));
     same_bits(&untouched, &vec![T::nearest(-0.0); untouched.len()])?;
     same_bits(&run(Placement::Reversed)?, &found)
 }
 
 fn large(context: &Context) -> Checked {
-    values::<f32>(context, 50_000, 3_000_000)?;
+    unordered::<f32>(context, [50_000, 1], 3_000_000)?;
+    unordered::<f64>(context, [200_000, 1], 1_000_000)?;
     scatter::<f32, f32>(context, &[100_000], 2_000_000, Placement::RowMajor)?;
     scatter::<f32, f32>(context, &[30, 32], 100_000, Placement::RowMajor)
 }
@@ -111,6 +130,18 @@ fn counts(context: &Context, &bins: &usize) -> Checked {
     let mut counts = device.zeros::<f32>(&[bins])?;
     index_add(&mut counts, &device.upload(&index[..])?, &device.upload(&[1f32])?.broadcast_to(&[index.len()])?)?;
     same_bits(&counts.to_vec()?, &expected)
+}
+
+/// Whichever kernel runs, the first bad index is named and nothing is written.
+fn bad_index(context: &Context, &sources: &usize) -> Checked {
+    let (device, mut index) = (&context.device, Vec::from_iter((0..sources as i64).map(|i| i % 50)));
+    (index[600], index[sources - 1]) = (50, -1);
+    let (index, source) = (device.upload(&index[..])?, device.upload(&vec![1f32; sources][..])?);
+    let mut target = device.zeros::<f32>(&[50])?;
+    for level in [Determinism::Runs, Determinism::Invariant] {
+        refused(IndexAdd::new().determinism(level).run(&mut target, &index, &source), &["`index`[600] is 50"])?;
+    }
+    same_bits(&target.to_vec()?, &[0.0; 50])
 }
 
 fn refusals(context: &Context) -> Checked {

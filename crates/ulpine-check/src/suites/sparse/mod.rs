@@ -19,7 +19,7 @@ fn mixed<T: Real>() -> Model<T> {
     Model::with_lengths(&[0, 0, 3, 128, 1, 129, 0, 7, 256, 244, 2, 9, 0, 600, 1, 1, 31, 0], 41)
 }
 
-fn structures() -> [(&'static str, Model<f32>); 8] {
+fn structures() -> [(&'static str, Model<f32>); 9] {
     let mut random = Random::new(2);
     let short: Vec<_> = (0..700).map(|_| random.below(5)).collect();
     // Runs of eleven consecutive columns, which start at every place among eight entries.
@@ -35,8 +35,30 @@ fn structures() -> [(&'static str, Model<f32>); 8] {
         ("one-per-row", Model::with_lengths(&[1; 513], 9)),
         ("all-long", Model::with_lengths(&[256, 512, 300], 70)),
         ("huge-row", Model::with_lengths(&[2, 17_000, 0, 5], 500)),
+        ("power-law", Model::with_lengths(&Vec::from_iter((0..600).map(|row| 900 / (row * 7 % 600 + 1))), 500)),
         ("runs", runs),
         ("far-columns", Model::with_lengths(&[40; 30], 70_000)),
+    ]
+}
+
+/// The columns of a row, given the number of rows.
+type Pattern = fn(usize, usize) -> Vec<usize>;
+
+/// Matrices whose rows share columns or scatter them, which have kernels of their own.
+fn reusing() -> [(&'static str, Pattern); 3] {
+    [
+        ("grid", |row, rows| Vec::from_iter((0..12).map(|i| row + i / 4 * 30 + i % 4).filter(|at| *at < rows))),
+        ("unsorted-blocks", |row, rows| {
+            let mut random = Random::new(row as u64 / 14);
+            let columns = Vec::from_iter((0..5 + random.below(20)).map(|_| random.below(9) * (rows / 9)));
+            columns[..columns.len() - row % 2].to_vec()
+        }),
+        ("scattered", |row, rows| {
+            let mut random = Random::new(row as u64);
+            let mut columns = Vec::from_iter((0..9 + random.below(12)).map(|_| random.below((5 * rows).max(40_000))));
+            columns.sort_unstable();
+            columns
+        }),
     ]
 }
 
@@ -53,6 +75,9 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Widths", [2, 7, 16, 47, 64, 136].map(|width| (width, width)), |context, &width| {
         spmm::<f32>(context, &mixed(), width, SCALED, ROW_MAJOR)?;
         spmm::<f64>(context, &mixed(), width, PLAIN, ROW_MAJOR)
+    });
+    suite.cases("Reuse", reusing(), |context, pattern| {
+        reuses::<f32>(context, pattern, &[16, 44, 128]).and_then(|()| reuses::<f64>(context, pattern, &[26]))
     });
     suite.cases("Placements", Placement::ALL.map(|placement| (placement, placement)), |context, &placement| {
         spmm::<f32>(context, &mixed(), 8, SCALED, [placement, Placement::RowMajor])?;
@@ -114,6 +139,30 @@ fn spmm<T: Real>(
     placements: [Placement; 2],
 ) -> Checked {
     multiplies_as(&model.upload(&context.device, Format::Csr)?, model, width, scalars, placements)
+}
+
+/// The same bits before and after a second product has planned, among long and empty rows.
+fn reuses<T: Real>(context: &Context, pattern: &Pattern, widths: &[usize]) -> Checked {
+    let (multiprocessors, mut random) =
+        (context.device.queue().map_or(1, |q| q.info().multiprocessors), Random::new(1));
+    let rows = 770 * multiprocessors as usize + 3;
+    let columns = |row| match row {
+        5 => Vec::from_iter(0..200),
+        8..13 => Vec::new(),
+        _ => pattern(row, rows),
+    };
+    let entries = (0..rows).flat_map(|row| columns(row).into_iter().map(move |column| (row, column)));
+    let entries = Vec::from_iter(entries.map(|(row, column)| (row, column, T::nearest(random.normal()))));
+    let model = Model { shape: [rows, entries.iter().map(|entry| entry.1 + 1).max().unwrap_or(0)], entries };
+    let matrix = model.upload(&context.device, Format::Csr)?;
+    multiplies_as(&matrix, &model, 16, PLAIN, ROW_MAJOR)?;
+    let planned = matrix.plan_bytes();
+    widths.iter().try_for_each(|width| multiplies_as(&matrix, &model, *width, SCALED, ROW_MAJOR))?;
+    // Only the scattered matrix is wider than it is tall, and only a GPU lists the columns that rows share.
+    let (grown, is_shared) =
+        (matrix.plan_bytes() - planned, model.shape[1] <= rows && context.device.queue().is_some());
+    check!((grown > 0) == is_shared, "later products added {grown} bytes to the plans");
+    Ok(())
 }
 
 /// Each output's exact value, and the most by which a sum in any order may miss it.

@@ -110,10 +110,14 @@ impl<T: Real> Model<T> {
     /// `reduce` of each output's pairs of factors, in the product with the row-major `x`.
     pub fn product<R>(&self, x: &[T], width: usize, reduce: impl Fn(&[(T, T)]) -> R) -> Vec<R> {
         let start = |row: usize| self.entries.partition_point(|entry| entry.0 < row);
-        let output = |place: usize| {
-            let entries = &self.entries[start(place / width)..start(place / width + 1)];
-            reduce(&Vec::from_iter(entries.iter().map(|(_, k, value)| (*value, x[k * width + place % width]))))
-        };
-        (0..self.shape[0] * width).map(output).collect()
+        let (mut results, mut terms) = (Vec::new(), Vec::new());
+        for entries in (0..self.shape[0]).map(|row| &self.entries[start(row)..start(row + 1)]) {
+            for column in 0..width {
+                terms.clear();
+                terms.extend(entries.iter().map(|(_, k, value)| (*value, x[k * width + column])));
+                results.push(reduce(&terms));
+            }
+        }
+        results
     }
 }

@@ -1,18 +1,21 @@
 //! Scatter-add along axis 0. The positions are sorted by their index, and then summed as a sparse matrix's rows are.
 
 mod bins;
+mod direct;
 
 use std::fmt;
 
+use ulpine_kernel::Target;
+
 use super::copy::copy_raw;
-use super::indices::{MAX_BOUND, Rule, Unchecked, download, group_unchecked, require_no_capture, zeroed_words};
+use super::indices::{MAX_BOUND, Rule, Unchecked, download, group_unchecked, require_no_capture, words, zeroed_words};
+use super::registry::Listed;
 use super::sparse::{Gathered, Rows, Terms, begin, scatter_values};
 use crate::access::Writable;
 use crate::array::RawArray;
 use crate::error::ensure;
 use crate::policy::Settings;
 use crate::{Determinism, Device, Layout, Result, Strided, View};
-pub(crate) use bins::kernels;
 
 /// Adds `source[i]` to `target[index[i]]` for each `i`, with the same bits in every run.
 ///
@@ -161,15 +164,21 @@ impl IndexAdd {
             return unchecked.verdict(Rule::Below(target.shape()[0]), fault);
         }
         // Single values travel with their indices through the sort, which is cheaper than fetching each afterwards.
-        let travels =
-            source.layout.len() == index.layout.len() && source.layout.is_row_major() && !source.dtype.is_half();
-        let targets = target.shape()[0];
-        let has_bins = travels && level < Determinism::Invariant && targets <= bins::MAX_TARGETS && unchecked.len() > 0;
-        if let Some(queue) = device.queue().filter(|_| has_bins) {
+        let is_vector = is_single && source.layout.is_row_major();
+        let (targets, travels) = (target.shape()[0], is_vector && !source.dtype.is_half());
+        if let Some(queue) = device.queue().filter(|_| level < Determinism::Invariant && unchecked.len() > 0) {
             require_checking_allowed(device)?;
-            let fault = zeroed_words(device, 1)?;
-            bins::run((device, queue), [target, index, source], self.alpha, fault.address)?;
-            return unchecked.verdict(Rule::Below(targets), download(&fault)?[0]);
+            let verdict = |fault: &RawArray| unchecked.verdict(Rule::Below(targets), download(fault)?[0]);
+            if let Some(split) = direct::Split::of(queue, target, source) {
+                let fault = words(device, 1)?;
+                as_matrices(target, source, |out, x| split.run(queue, [out, index, x], self.alpha, fault.address))?;
+                return verdict(&fault);
+            }
+            if let Some(bins) = bins::Bins::of(queue, target).filter(|_| is_vector) {
+                let fault = zeroed_words(device, 1)?;
+                bins.run((device, queue), [target, index, source], self.alpha, fault.address)?;
+                return verdict(&fault);
+            }
         }
         let plan = IndexPlan::carrying(device, index, targets, travels.then_some(source))?;
         match travels {
@@ -182,10 +191,25 @@ impl IndexAdd {
         if source.layout.is_empty() {
             return Ok(());
         }
-        let ((x, _), (out, staged)) = (flattened(source, &target.device)?, flattened(target, &target.device)?);
-        rows.sum(Gathered { terms, values: None, x: &x, out: &out, alpha: self.alpha, beta: 1.0 }, false)?;
-        staged.map_or(Ok(()), |staged| copy_raw(target, &staged))
+        as_matrices(target, source, |out, x| {
+            rows.sum(Gathered { terms, values: None, x, out, alpha: self.alpha, beta: 1.0 }, false)
+        })
     }
+}
+
+/// Runs `scatter` on `target` and `source` as matrices with the same rows.
+fn as_matrices(
+    target: &RawArray,
+    source: &RawArray,
+    scatter: impl FnOnce(&RawArray, &RawArray) -> Result<()>,
+) -> Result<()> {
+    let ((x, _), (out, staged)) = (flattened(source, &target.device)?, flattened(target, &target.device)?);
+    scatter(&out, &x)?;
+    staged.map_or(Ok(()), |staged| copy_raw(target, &staged))
+}
+
+pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
+    bins::kernels(target).into_iter().chain(direct::kernels(target)).collect()
 }
 
 fn require_checking_allowed(device: &Device) -> Result<()> {

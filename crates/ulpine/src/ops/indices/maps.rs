@@ -37,7 +37,7 @@ pub(crate) fn bisect(len: Val<u32>, is_before: impl FnOnce(Val<u32>) -> Val<bool
 }
 
 /// An index of any integer type, with negative ones made huge.
-pub(super) fn widened(index: Val<Untyped>) -> Val<u64> {
+pub(crate) fn widened(index: Val<Untyped>) -> Val<u64> {
     index.cast::<i64>().cast()
 }
 

@@ -7,7 +7,7 @@ mod maps;
 pub(crate) mod radix;
 
 pub(crate) use cpu::{elements, elements_mut, for_each_index};
-pub(crate) use maps::{THREADS, bisect, item_index, launch_over};
+pub(crate) use maps::{THREADS, bisect, item_index, launch_over, widened};
 use ulpine_kernel::Target;
 
 use super::registry::Listed;

@@ -1,5 +1,7 @@
 //! A stable radix sort on the GPU. Each pass over a digit counts by tile, scans the counts, and deals the tiles out.
 
+use std::ops::Range;
+
 use ulpine_kernel::prelude::*;
 
 use super::maps::{THREADS, report_fault, widened};
@@ -9,24 +11,63 @@ use crate::device::{Args, Grid, KernelSpec, Queue};
 use crate::ops::registry::Listed;
 use crate::{Device, Result};
 
+/// The most bits in a digit.
 pub(crate) const DIGIT_BITS: u32 = 8;
-/// One for each thread of a block.
+/// At most one for each thread of a block.
 pub(crate) const DIGITS: u32 = THREADS;
-const KEYS_PER_THREAD: u32 = 16;
-const TILE: u32 = THREADS * KEYS_PER_THREAD;
+
+/// The keys that one block deals.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Tile {
+    threads: u32,
+    keys_per_thread: u32,
+}
+
+impl Tile {
+    /// Each digit's keys leave a tile in one run, and the partial sectors at a run's ends are slow to write. So tiles
+    /// are as large as shared memory allows, unless there would be too few to go round.
+    fn of(queue: &Queue, len: usize) -> Tile {
+        let large = Tile::largest(queue.target());
+        let fills_device = len >= (queue.info().multiprocessors * large.len()) as usize / 2;
+        if fills_device { large } else { Tile { threads: THREADS, keys_per_thread: 4 } }
+    }
+
+    fn largest(target: &Target) -> Tile {
+        Tile { threads: if target.shared_bytes >= 128 << 10 { 2 * THREADS } else { THREADS }, keys_per_thread: 16 }
+    }
+
+    fn len(self) -> u32 {
+        self.threads * self.keys_per_thread
+    }
+
+    /// Where each of a thread's keys is, from its first.
+    fn places(self) -> impl Iterator<Item = u32> {
+        (0..self.keys_per_thread).map(|row| row * target().lanes)
+    }
+}
 
 /// One pass of the sort.
-#[derive(Clone, Copy)]
 pub(crate) struct Pass {
     /// Keys are below this.
     pub bound: usize,
-    /// The digit's lowest bit.
-    pub shift: u32,
+    /// The bits to sort by.
+    pub digit: Range<u32>,
     /// For keys that are not known to be in range: where to report one that is not, which then counts as 0.
     pub fault: Option<u64>,
+    /// What the dealt keys are cut down to.
+    pub key_type: DType,
 }
 
-/// Keys in the order of one digit: as `u16` if their bound allows, else as `u32`.
+/// The bits of a key below `bound`.
+pub(crate) fn key_bits(bound: usize) -> u32 {
+    bound.next_power_of_two().ilog2()
+}
+
+fn key_type(bound: usize) -> DType {
+    if bound <= 1 << 16 { DType::U16 } else { DType::U32 }
+}
+
+/// Keys in the order of one digit.
 pub(crate) struct Dealt {
     pub keys: RawArray,
     pub payload: RawArray,
@@ -43,10 +84,17 @@ pub(crate) fn sort(
     bound: usize,
     fault: Option<u64>,
 ) -> Result<Dealt> {
-    let first = deal(device, queue, keys, payload, Pass { bound, shift: 0, fault })?;
-    (DIGIT_BITS..bound.next_power_of_two().ilog2()).step_by(DIGIT_BITS as usize).try_fold(first, |last, shift| {
-        deal(device, queue, &last.keys, Some(&last.payload), Pass { bound, shift, fault: None })
-    })
+    // Narrow digits make long runs, so the passes share the bits evenly.
+    let bits = key_bits(bound).max(1);
+    let passes = bits.div_ceil(DIGIT_BITS);
+    let pass = |i: u32, fault| Pass {
+        bound,
+        digit: i * bits / passes..(i + 1) * bits / passes,
+        fault,
+        key_type: key_type(bound),
+    };
+    let first = deal(device, queue, keys, payload, pass(0, fault))?;
+    (1..passes).try_fold(first, |last, i| deal(device, queue, &last.keys, Some(&last.payload), pass(i, None)))
 }
 
 /// Sorts by one digit.
@@ -57,27 +105,34 @@ pub(crate) fn deal(
     payload: Option<&RawArray>,
     pass: Pass,
 ) -> Result<Dealt> {
-    let (len, key_type) = (keys.layout.len(), if pass.bound <= 1 << 16 { DType::U16 } else { DType::U32 });
-    let tiles = len.div_ceil(TILE as usize);
-    let counts = words(device, tiles * DIGITS as usize)?;
+    let (len, digits) = (keys.layout.len(), 1u32 << pass.digit.len());
+    let tile = Tile::of(queue, len);
+    let tiles = len.div_ceil(tile.len() as usize);
+    let counts = words(device, tiles * digits as usize)?;
     let out = Dealt {
-        keys: RawArray::uninit(device, key_type, &[len])?,
+        keys: RawArray::uninit(device, pass.key_type, &[len])?,
         payload: RawArray::uninit(device, payload.map_or(DType::U32, |payload| payload.dtype), &[len])?,
         totals: words(device, DIGITS as usize)?,
     };
     // The count also checks a caller's keys and makes a narrow copy, which is less for the deal to read.
-    let narrow = pass.fault.map(|_| RawArray::uninit(device, key_type, &[len])).transpose()?;
+    let narrow = pass.fault.map(|_| RawArray::uninit(device, key_type(pass.bound), &[len])).transpose()?;
     let own = narrow.as_ref().unwrap_or(keys);
-    let count = Count { from: keys.dtype, narrow: narrow.as_ref().map(|narrow| narrow.dtype) };
-    let deal = Deal { from: own.dtype, key_type, payload: payload.map(|payload| payload.dtype.unsigned()) };
+    let count = Count { tile, from: keys.dtype, narrow: narrow.as_ref().map(|narrow| narrow.dtype) };
+    let deal = Deal {
+        tile,
+        from: own.dtype,
+        key_type: pass.key_type,
+        payload: payload.map(|payload| payload.dtype.unsigned()),
+    };
     let (mut counting, mut scanning) = (Args::new(), Args::new());
-    let mut dealing = counting.value(len as u32).value(pass.shift).pointer(counts.address).pointer(own.address).clone();
+    counting.value(len as u32).value(pass.digit.start).value(digits);
+    let mut dealing = counting.pointer(counts.address).pointer(own.address).clone();
     counting
         .pointer(keys.address)
         .value(keys.layout.strides()[0])
         .value(pass.bound as u64)
         .pointer(pass.fault.unwrap_or(0));
-    scanning.pointer(counts.address).value(tiles as u32).pointer(out.totals.address);
+    scanning.pointer(counts.address).value(tiles as u32).value(digits).pointer(out.totals.address);
     dealing.pointer(out.totals.address).pointer(payload.map_or(0, |payload| payload.address));
     dealing.pointer(out.keys.address).pointer(out.payload.address);
     // SAFETY: the counts add up to `len`, so every key is dealt to its own place below `len`.
@@ -97,34 +152,35 @@ struct Share {
     /// How many positions there are from there on.
     left: Val<u32>,
     len: Val<u32>,
+    tile: Tile,
     shift: Val<u32>,
-    /// The word of the table `counts[digit][tile]` for the digit that has this thread's index.
+    digits: Val<u32>,
+    /// The word of the table `counts[digit][tile]` for the digit that has this thread's index, if there is one.
     count: Global<u32>,
-}
-
-/// Where each of a thread's keys is, from its first.
-fn places() -> impl Iterator<Item = u32> {
-    (0..KEYS_PER_THREAD).map(|row| row * target().lanes)
 }
 
 impl Share {
     /// Declares the parameters that the count and the deal start with.
-    fn declare() -> Share {
-        let (len, shift, counts) = (param::<u32>("len"), param::<u32>("shift"), pointer_param::<u32>("counts"));
+    fn declare(tile: Tile) -> Share {
+        let ([len, shift, digits], counts) = (["len", "shift", "digits"].map(param::<u32>), pointer_param("counts"));
         await_previous_kernel();
-        let first = block_index() * TILE + warp_index() * (target().lanes * KEYS_PER_THREAD) + lane_index();
+        let first = block_index() * tile.len() + warp_index() * (target().lanes * tile.keys_per_thread) + lane_index();
         let count = counts.at(thread_index() * grid_blocks() + block_index());
-        Share { first, left: len - first.min(len), len, shift, count }
+        Share { first, left: len - first.min(len), len, tile, shift, digits, count }
     }
 
     /// The thread's elements of a contiguous vector, with all ones past the end, so that such keys sort last.
     fn load(self, vector: Global<Untyped>) -> Vec<Val<Untyped>> {
         let (start, ones) = (vector.at(self.first), constant_of(vector.dtype(), u64::MAX));
-        places().map(|place| start.plus(place).load_if(self.left.gt(place), ones, Access::Plain)).collect()
+        self.tile.places().map(|place| start.plus(place).load_if(self.left.gt(place), ones, Access::Plain)).collect()
     }
 
     fn digit(self, key: Val<u32>) -> Val<u32> {
-        (key >> self.shift) % DIGITS
+        (key >> self.shift) & (self.digits - 1)
+    }
+
+    fn has_own_digit(self) -> Val<bool> {
+        thread_index().lt(self.digits)
     }
 }
 
@@ -148,10 +204,11 @@ pub(crate) fn exclusive_scan_in_warp(value: Val<u32>) -> (Val<u32>, Val<u32>) {
     (sum - value, sum.shuffle(lanes - 1))
 }
 
-/// The sum of `value` over the block's earlier threads.
-pub(crate) fn exclusive_scan_in_block(value: Val<u32>) -> Val<u32> {
+/// The sum of `value` over the block's earlier threads. Only the first [`THREADS`] of its `threads` count.
+pub(crate) fn exclusive_scan_in_block(value: Val<u32>, threads: u32) -> Val<u32> {
     let warps = THREADS / target().lanes;
-    let (totals, (before, total)) = (shared_array::<u32>("warp totals", warps), exclusive_scan_in_warp(value));
+    let (totals, (before, total)) =
+        (shared_array::<u32>("warp totals", threads / target().lanes), exclusive_scan_in_warp(value));
     when(lane_index().eq(0), || totals.at(warp_index()).store(total));
     sync_block();
     (0..warps - 1).fold(before, |sum, warp| sum + select(warp_index().gt(warp), totals.plus(warp).load(), 0))
@@ -159,6 +216,7 @@ pub(crate) fn exclusive_scan_in_block(value: Val<u32>) -> Val<u32> {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Count {
+    tile: Tile,
     from: DType,
     /// The type of the checked copy, if the keys are a caller's.
     narrow: Option<DType>,
@@ -175,7 +233,7 @@ impl Count {
         let (start, zero) = (keys.at(share.first.cast::<i64>() * stride), constant_of(self.from, 0));
         let load =
             |place: u32| start.at(stride * i64::from(place)).load_if(share.left.gt(place), zero, Access::Streaming);
-        let (loaded, mut first_fault): (Vec<_>, _) = (places().map(load).collect(), constant(u32::MAX));
+        let (loaded, mut first_fault): (Vec<_>, _) = (self.tile.places().map(load).collect(), constant(u32::MAX));
         let check = |(place, key): (u32, Val<Untyped>)| {
             let is_valid = widened(key).lt(bound);
             first_fault = first_fault.min(select(is_valid, u32::MAX, share.first + place));
@@ -183,7 +241,7 @@ impl Count {
             when(share.left.gt(place), || copy.at(share.first).plus(place).store(key));
             key
         };
-        let keys = places().zip(loaded).map(check).collect();
+        let keys = self.tile.places().zip(loaded).map(check).collect();
         when(first_fault.lt(share.len), || report_fault(fault, first_fault));
         keys
     }
@@ -191,17 +249,17 @@ impl Count {
 
 impl KernelSpec for Count {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
-        build("radix_count", target, Block::of(THREADS), || {
-            let share = Share::declare();
+        build("radix_count", target, Block::of(self.tile.threads), || {
+            let share = Share::declare(self.tile);
             let keys = self.narrowed(share, pointer_param_of("keys", self.narrow.unwrap_or(self.from)));
             let histogram = shared_array::<u32>("histogram", DIGITS);
-            histogram.at(thread_index()).store(0);
+            histogram.at(thread_index()).store_if(share.has_own_digit(), 0);
             sync_block();
-            for (place, key) in places().zip(keys) {
+            for (place, key) in self.tile.places().zip(keys) {
                 when(share.left.gt(place), || _ = histogram.at(share.digit(key.cast())).atomic_add(1));
             }
             sync_block();
-            share.count.store(histogram.at(thread_index()).load());
+            when(share.has_own_digit(), || share.count.store(histogram.at(thread_index()).load()));
         })
     }
 }
@@ -214,13 +272,14 @@ impl KernelSpec for Scan {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
         build("radix_scan", target, Block::of(THREADS), || {
             let (counts, tiles) = (pointer_param::<u32>("counts"), param::<u32>("tiles"));
-            let totals = pointer_param::<u32>("totals");
+            let (digits, totals) = (param::<u32>("digits"), pointer_param::<u32>("totals"));
             await_previous_kernel();
+            let tiles = select(block_index().lt(digits), tiles, 0);
             let (counts, each) = (counts.at(block_index() * tiles), tiles.div_ceil(THREADS));
             let (start, sum) = (thread_index() * each, Var::new(0u32));
             let own = || range(start, (start + each).min(tiles)).unroll(8);
             own().run(|tile| sum.update(|sum| sum + counts.at(tile).load()));
-            sum.update(exclusive_scan_in_block);
+            sum.update(|sum| exclusive_scan_in_block(sum, THREADS));
             own().run(|tile| {
                 let count = counts.at(tile).load();
                 counts.at(tile).store(sum);
@@ -234,6 +293,7 @@ impl KernelSpec for Scan {
 /// Sorts a tile by its digit in shared memory, so that each digit's keys leave in one run.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Deal {
+    tile: Tile,
     from: DType,
     key_type: DType,
     /// `None` sends each key's position along with it.
@@ -251,71 +311,85 @@ pub(crate) fn lanes_alike(key: Val<u32>, bits: &[Val<u32>]) -> Val<Untyped> {
     })
 }
 
-/// For each of the thread's keys, how many earlier keys of the warp have its digit. `seen` ends as the warp's counts.
-fn rank_in_warp(share: Share, keys: &[Val<u32>], seen: Shared<u32>) -> Vec<Val<u32>> {
+/// Stores in `ranks` how many earlier keys of the warp have each key's digit. `seen` ends as the warp's counts.
+fn rank_in_warp(share: Share, keys: &[Val<u32>], seen: Shared<u32>, ranks: &[Shared<Untyped>]) {
     let earlier_lanes = lane_mask((constant(1u64) << lane_index()) - 1);
-    let bits: Vec<_> = (0..DIGIT_BITS).map(|bit| constant(1u32 << bit) << share.shift).collect();
-    let rank = |key: &Val<u32>| {
+    let bits: Vec<_> = (0..DIGIT_BITS).map(|bit| ((share.digits - 1) & (1 << bit)) << share.shift).collect();
+    for (key, rank) in keys.iter().zip(ranks) {
         let (digit, alike) = (share.digit(*key), lanes_alike(*key, &bits));
         let (before, ahead) = (seen.at(digit).load(), (alike & earlier_lanes).count_ones().cast::<u32>());
         sync_warp();
         when(ahead.eq(0), || seen.at(digit).store(before + alike.count_ones().cast::<u32>()));
+        rank.store((before + ahead).cast_to(rank.dtype()));
         sync_warp();
-        // The shuffle makes the compiler add now, in place of spilling both terms for every key.
-        (before + ahead).shuffle(lane_index())
-    };
-    keys.iter().map(rank).collect()
+    }
 }
 
 impl KernelSpec for Deal {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
-        build("radix_deal", target, Block::of(THREADS).resident(3), || {
-            let (share, payload_type) = (Share::declare(), self.payload.unwrap_or(DType::U32));
+        let (threads, len) = (self.tile.threads, self.tile.len());
+        let resident = if self.payload == Some(DType::U64) { 1 } else { 2 };
+        build("radix_deal", target, Block::of(threads).resident(if threads > THREADS { resident } else { 3 }), || {
+            let (share, payload_type) = (Share::declare(self.tile), self.payload.unwrap_or(DType::U32));
             let keys: Vec<Val<u32>> =
                 share.load(pointer_param_of("keys", self.from)).into_iter().map(Val::cast).collect();
             let totals = pointer_param::<u32>("totals");
             let payload = pointer_param_of("payload", payload_type);
             let keys_out = pointer_param_of("keys_out", self.key_type);
             let payload_out = pointer_param_of("payload_out", payload_type);
-            let (warps, own_digit) = (THREADS / target.lanes, thread_index());
+            let (warps, own_digit) = (threads / target.lanes, thread_index());
             let seen = shared_array::<u32>("seen", warps * DIGITS);
             let moves = shared_array::<u32>("moves", DIGITS);
-            let tile_keys = shared_array_of("keys", self.key_type, TILE);
-            let tile_payload = shared_array_of("payload", payload_type, TILE);
+            let tile_keys = shared_array_of("keys", self.from, len);
+            let tile_payload = shared_array_of("payload", payload_type, len);
 
-            let (total, in_earlier_tiles) = (totals.at(own_digit).load(), share.count.load());
-            (0..warps).for_each(|warp| seen.at(own_digit).plus(warp * DIGITS).store(0));
-            let digit_start = exclusive_scan_in_block(total);
+            let [total, in_earlier_tiles] =
+                [totals.at(own_digit), share.count].map(|at| at.load_if(share.has_own_digit(), 0, Access::Plain));
+            (0..warps * DIGITS)
+                .step_by(threads as usize)
+                .for_each(|first| seen.at(thread_index()).plus(first).store(0));
+            let digit_start = exclusive_scan_in_block(total, threads) + in_earlier_tiles;
             let own_seen = seen.at(warp_index() * DIGITS);
-            let ranks = rank_in_warp(share, &keys, own_seen);
-            let positions = || places().map(|place| (share.first + place).untyped()).collect();
+            let own_places = || (0..self.tile.keys_per_thread).map(|row| thread_index() + row * threads);
+            // The ranks wait where the payload will go, since the registers cannot hold all three.
+            let ranks: Vec<_> = own_places().map(|place| tile_payload.at(place)).collect();
+            rank_in_warp(share, &keys, own_seen, &ranks);
+            let positions = || self.tile.places().map(|place| (share.first + place).untyped()).collect();
             let loads = self.payload.map_or_else(positions, |_| share.load(payload));
             sync_block();
 
             // Turns each warp's count of a digit into the place in the tile where those keys start.
-            let by_warp: Vec<_> = (0..warps).map(|warp| seen.at(own_digit).plus(warp * DIGITS).load()).collect();
-            let mut place = exclusive_scan_in_block(by_warp.iter().fold(constant(0), |sum, count| sum + *count));
-            moves.at(own_digit).store(digit_start + in_earlier_tiles - place);
-            for (warp, count) in (0..warps).zip(by_warp) {
-                seen.at(own_digit).plus(warp * DIGITS).store(place);
-                place = place + count;
-            }
+            let by_warp = || (0..warps).map(|warp| seen.at(own_digit).plus(warp * DIGITS));
+            let in_tile = Var::new(0u32);
+            when(share.has_own_digit(), || in_tile.set(by_warp().fold(constant(0), |sum, count| sum + count.load())));
+            let start = exclusive_scan_in_block(in_tile.get(), threads);
+            when(share.has_own_digit(), || {
+                moves.at(own_digit).store(digit_start - start);
+                by_warp().fold(start, |place, count| {
+                    let next = place + count.load();
+                    count.store(place);
+                    next
+                });
+            });
             sync_block();
             // The shuffle makes the compiler work each digit out again, in place of spilling sixteen of them.
             let share = Share { shift: share.shift.shuffle(0), ..share };
-            for ((key, rank), payload) in keys.iter().zip(ranks).zip(loads) {
-                let place = own_seen.at(share.digit(*key)).load() + rank;
-                tile_keys.at(place).store(key.cast_to(self.key_type));
-                tile_payload.at(place).store(payload);
-            }
+            let place_key = |(key, rank): (&Val<u32>, Shared<Untyped>)| {
+                let place = own_seen.at(share.digit(*key)).load() + rank.load().cast::<u32>();
+                tile_keys.at(place).store(key.cast_to(self.from));
+                place
+            };
+            let places: Vec<_> = keys.iter().zip(ranks).map(place_key).collect();
+            sync_block();
+            places.into_iter().zip(loads).for_each(|(place, payload)| tile_payload.at(place).store(payload));
             sync_block();
 
-            let left = share.len - block_index() * TILE;
-            for place in (0..KEYS_PER_THREAD).map(|row| thread_index() + row * THREADS) {
+            let left = share.len - block_index() * len;
+            for place in own_places() {
                 let (key, payload) = (tile_keys.at(place).load(), tile_payload.at(place).load());
                 let to = moves.at(share.digit(key.cast())).load() + place;
                 when(place.lt(left), || {
-                    keys_out.at(to).store(key);
+                    keys_out.at(to).store(key.cast_to(self.key_type));
                     payload_out.at(to).store(payload);
                 });
             }
@@ -324,9 +398,10 @@ impl KernelSpec for Deal {
 }
 
 pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {
-    let deal = Deal { from: DType::U16, key_type: DType::U16, payload: Some(DType::U32) };
+    let tile = Tile::largest(target);
+    let deal = Deal { tile, from: DType::U16, key_type: DType::U8, payload: Some(DType::U32) };
     vec![
-        Listed::new("radix/count", Count { from: DType::I64, narrow: Some(DType::U16) }, target),
+        Listed::new("radix/count", Count { tile, from: DType::I64, narrow: Some(DType::U16) }, target),
         Listed::new("radix/scan", Scan, target),
         Listed::new("radix/deal", deal, target),
     ]

@@ -226,8 +226,11 @@ impl<T> Sparse<T> {
         if device == self.device() {
             return Ok(Self::wrap(RawSparse { device: device.clone(), ..self.raw.clone() }));
         }
-        let pattern = self.raw.pattern.mapped(|array| copied(array, device))?;
-        Ok(Self::wrap(RawSparse::new(Arc::new(pattern), self.raw.axis, copied(self.raw.values(), device)?)))
+        // The indices are checked again, since safe code can overwrite a simulated device's memory.
+        let (([first, second], is_compressed), shape) = (self.raw.pattern.given_indices(), self.raw.pattern.shape);
+        let indices = [("rows", &copied(first, device)?), ("columns", &copied(second, device)?)];
+        let raw = RawSparse::build(shape, is_compressed.then_some(0), indices, &copied(self.raw.values(), device)?)?;
+        Ok(Self::wrap(RawSparse { axis: self.raw.axis, ..raw }))
     }
 
     /// Its compressed rows. Those that it was not made from are sorted by column, with repeats side by side.
@@ -249,7 +252,7 @@ impl<T> Sparse<T> {
     /// this matrix waits for the GPU. The transpose has plans of its own.
     pub fn plan(&self) -> Result<()> {
         let (device, (rows, _)) = (self.device(), self.raw.rows(self.device())?);
-        device.queue().map_or(Ok(()), |queue| rows.segments(device, queue).and(rows.tiles(device, queue)).map(drop))
+        device.queue().map_or(Ok(()), |queue| rows.plan(device, queue))
     }
 
     /// The device memory of the plans made so far.

@@ -7,9 +7,13 @@
 //! device follows this order, except in the GPU's kernel for one column, which `invariant` rules out.
 
 mod cpu;
+mod dense;
+mod grouped;
+mod lockstep;
 mod matrix;
 mod pattern;
 mod product;
+mod reuse;
 mod rows;
 mod sampled;
 mod sddmm;
@@ -17,14 +21,15 @@ mod segments;
 mod spmm;
 mod spmv;
 mod tiles;
+mod walk;
 
 pub(crate) use cpu::scatter_values;
+pub(crate) use dense::Scaling;
 pub use matrix::{Csr, Sparse};
 pub use product::SparseMatmul;
 pub(crate) use product::begin;
-pub(crate) use rows::{Gathered, Rows, Terms};
+pub(crate) use rows::{Gathered, Rows, Terms, sum_type};
 pub use sampled::{Sddmm, sddmm};
-pub(crate) use spmm::Scaling;
 use ulpine_kernel::Target;
 
 use super::registry::Listed;
@@ -33,8 +38,17 @@ use super::registry::Listed;
 const SEGMENT: u32 = 128;
 
 pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
-    [segments::kernels, spmm::kernels, tiles::kernels, spmv::kernels, sddmm::kernels]
-        .iter()
-        .flat_map(|f| f(target))
-        .collect()
+    [
+        segments::kernels,
+        spmm::kernels,
+        reuse::kernels,
+        grouped::kernels,
+        lockstep::kernels,
+        tiles::kernels,
+        spmv::kernels,
+        sddmm::kernels,
+    ]
+    .iter()
+    .flat_map(|f| f(target))
+    .collect()
 }

@@ -42,12 +42,10 @@ impl Pattern {
         }
     }
 
-    /// The same structure, with each array as `send` makes it, and no plans.
-    pub(super) fn mapped(&self, send: impl Fn(&RawArray) -> Result<RawArray>) -> Result<Pattern> {
-        Ok(match self.given() {
-            Ok(rows) => Pattern::of_rows(self.shape, Rows::new(send(&rows.offsets)?, send(&rows.indices)?)),
-            Err([rows, columns]) => Pattern::of_coordinates(self.shape, [send(rows)?, send(columns)?]),
-        })
+    /// The two arrays of indices that were given, and whether the first holds offsets.
+    pub(super) fn given_indices(&self) -> ([&RawArray; 2], bool) {
+        self.given()
+            .map_or_else(|[rows, columns]| ([rows, columns], false), |rows| ([&rows.offsets, &rows.indices], true))
     }
 
     /// Each entry's row and column, in the order given.

@@ -1,7 +1,9 @@
 //! Compressed rows with their plans, and the sum over each row that SpMV, SpMM and `index_add` all are.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::reuse::Reuse;
 use super::segments::Segments;
 use super::tiles::Tiles;
 use super::{cpu, spmm, spmv};
@@ -19,6 +21,9 @@ pub(crate) struct Rows {
     pub indices: RawArray,
     segments: OnceLock<Segments>,
     tiles: OnceLock<Tiles>,
+    reuse: OnceLock<Option<Reuse>>,
+    /// Whether there has been a product that [`Reuse`] might have served.
+    has_wanted_reuse: AtomicBool,
 }
 
 /// What each entry adds to its row.
@@ -62,13 +67,14 @@ pub(super) fn with_contiguous_rows(array: &RawArray, device: &Device) -> Result<
 }
 
 /// The type that `dtype` is summed in.
-pub(super) fn sum_type(dtype: DType) -> DType {
+pub(crate) fn sum_type(dtype: DType) -> DType {
     if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 impl Rows {
     pub(crate) fn new(offsets: RawArray, indices: RawArray) -> Rows {
-        Rows { offsets, indices, segments: OnceLock::new(), tiles: OnceLock::new() }
+        let (segments, tiles, reuse, has_wanted_reuse) = Default::default();
+        Rows { offsets, indices, segments, tiles, reuse, has_wanted_reuse }
     }
 
     /// Rows for `index_add`, planned at once so that a single wait gives both the plan and the fault word.
@@ -106,9 +112,30 @@ impl Rows {
         once_found(&self.tiles, || require_planning_allowed(device).and_then(|()| Tiles::plan(device, queue, self)))
     }
 
+    fn planned_reuse(&self, device: &Device, queue: &Queue) -> Result<Option<&Reuse>> {
+        let segments = self.segments(device, queue)?;
+        let plan = || require_planning_allowed(device).and_then(|()| Reuse::plan(device, queue, self, segments));
+        once_found(&self.reuse, plan).map(Option::as_ref)
+    }
+
+    /// It costs more than it saves in one product, so it is planned by the second, unless that is being captured.
+    pub(super) fn reuse(&self, queue: &Queue, job: &Gathered) -> Result<Option<&Reuse>> {
+        let is_due = Reuse::may_serve(job)
+            && (self.reuse.get().is_some()
+                || self.has_wanted_reuse.swap(true, Ordering::Relaxed) && !queue.is_capturing()?);
+        if is_due { self.planned_reuse(&job.out.device, queue) } else { Ok(None) }
+    }
+
+    /// Makes every plan.
+    pub(super) fn plan(&self, device: &Device, queue: &Queue) -> Result<()> {
+        self.planned_reuse(device, queue).and_then(|_| self.tiles(device, queue)).map(drop)
+    }
+
     /// The memory of the plans made so far.
     pub(super) fn plan_bytes(&self) -> usize {
-        self.segments.get().map_or(0, |segments| segments.bytes) + self.tiles.get().map_or(0, Tiles::bytes)
+        self.segments.get().map_or(0, |segments| segments.bytes)
+            + self.tiles.get().map_or(0, Tiles::bytes)
+            + self.reuse.get().and_then(Option::as_ref).map_or(0, Reuse::bytes)
     }
 
     /// Sums each row in the module's order or, with `by_tiles`, by the GPU's kernel for one column.

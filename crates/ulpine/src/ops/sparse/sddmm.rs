@@ -2,10 +2,10 @@
 
 use ulpine_kernel::prelude::*;
 
-use super::Rows;
+use super::dense::{Scaling, has_vectors, row_of, stride_bytes};
 use super::sampled::{CHAINS, RUN_BYTES, Sampled};
-use super::segments::{Batch, Walk, Work};
-use super::spmm::{Scaling, has_vectors, row_of, stride_bytes};
+use super::walk::{Batch, Task, Walk, Work};
+use super::{Rows, SEGMENT};
 use crate::Result;
 use crate::device::{Grid, KernelSpec, Queue};
 use crate::ops::indices::read;
@@ -13,7 +13,6 @@ use crate::ops::registry::Listed;
 
 const LANES: u32 = CHAINS as u32;
 
-const THREADS: u32 = 128;
 /// Entries, and runs of each, that a lane has in flight: as many as 72 registers allow.
 const BATCH: u32 = 4;
 const RUNS: u32 = 2;
@@ -29,7 +28,7 @@ struct Sddmm {
 }
 
 fn walk(work: Work) -> Walk {
-    Walk { work, threads: THREADS, lanes: LANES, batch: BATCH }
+    Walk { work, lanes: LANES, batch: BATCH }
 }
 
 /// A matrix with contiguous rows.
@@ -78,18 +77,21 @@ impl Sddmm {
 
 impl KernelSpec for Sddmm {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
-        build("sddmm", target, Block::of(THREADS).resident(7), || {
+        build("sddmm", target, Block::of(Walk::THREADS).resident(7), || {
             let task_in = self.walk.declare();
             let operands = ["u", "v"].map(|name| (pointer_param_of(name, self.dtype), param::<u32>("stride")));
             let (depth, indices) = (param::<u32>("depth"), pointer_param_of("indices", DType::U32));
             let (origins, has_origins) = (pointer_param::<u32>("origins"), param::<u32>("has_origins").ne(0));
             let (values, has_values) = (pointer_param_of("values", self.dtype), param::<u32>("has_values").ne(0));
             let (out, out_stride) = (pointer_param_of("out", self.dtype), param::<i64>("out_stride"));
-            let scaling = Scaling::declare(self.dtype);
+            let (scaling, part_bits) = (Scaling::declare(self.dtype), param::<u32>("part_bits"));
             await_previous_kernel();
             release_next_kernel();
 
-            let task = task_in(block_index());
+            let (whole, parts) = (task_in(block_index() >> part_bits), constant(1u32) << part_bits);
+            let share = ((whole.terms + parts * BATCH - 1) >> part_bits) / BATCH * BATCH;
+            let before = ((block_index() & (parts - 1)) * share).min(whole.terms);
+            let task = Task { start: whole.start + before, terms: share.min(whole.terms - before), ..whole };
             let (member, one) = (self.walk.member(), constant(1f32).cast_to(self.dtype));
             self.walk.batches(&task, &[(indices, constant_of(DType::U32, 0))], |batch| {
                 let (entry, is_own) = (batch.first + member, member.cast::<i32>().lt(batch.left.min(BATCH as i32)));
@@ -110,16 +112,18 @@ pub(super) fn run(queue: &Queue, rows: &Rows, job: &Sampled) -> Result<()> {
     let is_aligned = has_vectors(job.u, run) && has_vectors(job.v, run);
     let is_whole = depth.is_multiple_of((LANES * run * RUNS) as usize);
     rows.segments(device, queue)?.over_entries(rows).try_for_each(|tasks| {
-        let kernel = Sddmm { walk: walk(tasks.work), dtype, is_aligned, is_whole };
-        let (mut args, chunks) = tasks.args(device, kernel.walk)?;
+        let kernel = Sddmm { walk: walk(tasks.work()), dtype, is_aligned, is_whole };
+        let (mut args, chunks) = tasks.args(queue, device, kernel.walk)?;
         args.pointer(job.u.address).value(stride_bytes(job.u)).pointer(job.v.address).value(stride_bytes(job.v));
         args.value(depth as u32).pointer(read(&rows.indices, device)?);
         for array in [job.origins, job.values] {
             args.pointer(array.map_or(Ok(0), |array| read(array, device))?).value(u32::from(array.is_some()));
         }
         Scaling::push(args.pointer(job.out.address).value(job.out.layout.strides()[0]), dtype, [job.alpha, job.beta]);
+        // Entries are independent, so tasks too few to fill the device are cut into parts.
+        let part_bits = tasks.spare_room(queue, LANES as usize).clamp(1, (SEGMENT / BATCH) as usize).ilog2();
         // SAFETY: the structure was checked against both operands, and each entry has its own place in `out`.
-        unsafe { queue.launch(&kernel, Grid::of(chunks), &args) }
+        unsafe { queue.launch(&kernel, Grid::of(chunks << part_bits), args.value(part_bits)) }
     })
 }
 
@@ -129,6 +133,6 @@ pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {
     };
     vec![
         variant("sparse/sddmm-rows", Work::ShortRows, DType::F32, true),
-        variant("sparse/sddmm-segments", Work::Listed, DType::F64, false),
+        variant("sparse/sddmm-segments", Work::Both, DType::F64, false),
     ]
 }

@@ -1,7 +1,8 @@
-//! The plan that cuts long rows into segments, and the walk over rows and segments that SpMM and SDDMM share.
+//! The plan that cuts long rows into segments.
 
 use ulpine_kernel::prelude::*;
 
+use super::walk::Tasks;
 use super::{Rows, SEGMENT};
 use crate::array::RawArray;
 use crate::device::{Args, KernelSpec, Queue};
@@ -13,7 +14,7 @@ use crate::{Device, Layout, Result};
 /// `SEGMENT` to this power exceeds the length of any row.
 const LEVELS: usize = 5;
 /// The slot of a task whose sum is its whole row's.
-const NO_SLOT: u32 = u32::MAX;
+pub(super) const NO_SLOT: u32 = u32::MAX;
 
 /// The tasks for the rows that are longer than a segment. Each is four words: start, end, slot and row.
 ///
@@ -65,6 +66,10 @@ impl Segments {
 
     /// Puts the tasks in the order that suits products with a matrix.
     pub(super) fn ordered(mut self, device: &Device, queue: &Queue, rows: &Rows) -> Result<Segments> {
+        // Tasks that all run at once have no order to speak of.
+        if self.over_entries(rows).all(|tasks| tasks.spare_room(queue, 8) > 0) {
+            return Ok(self);
+        }
         let sorted = |tasks: &RawArray, keys: &RawArray, bound: usize| {
             indices::gather(device, tasks, &radix::sort(device, queue, keys, None, bound, None)?.payload)
         };
@@ -74,10 +79,10 @@ impl Segments {
             *tasks = sorted(tasks, &indices::gather(device, &rows.indices, &starts)?, MAX_BOUND)?;
             self.bytes += 4 * tasks.layout.len();
         }
-        // Many long rows are the mark of a power law. There, neighbouring rows share few columns and differ so much in
-        // length that most of a warp would idle. With fewer entries, the list would outweigh the matrix.
-        let (count, is_skewed) = (rows.count(), self.long_rows * 1000 > rows.count());
-        if is_skewed && self.long_rows < count && rows.entries() >= 4 * count && count < 1 << 29 {
+        // Under a power law, neighbouring rows share few columns and differ so much in length that most of a warp would
+        // idle. With fewer entries, the list would outweigh the matrix.
+        let count = rows.count();
+        if self.is_skewed(rows) && self.long_rows < count && rows.entries() >= 4 * count && count < 1 << 29 {
             let (tasks, keys) = (RawArray::uninit(device, DType::U32, &[count, 4])?, indices::words(device, count)?);
             let mut args = Args::new();
             args.pointer(rows.offsets.address).value(count as u32).pointer(tasks.address).pointer(keys.address);
@@ -90,12 +95,16 @@ impl Segments {
         Ok(self)
     }
 
-    /// The launches that visit every entry once: the long rows' segments, then the other rows.
+    /// Many long rows are the mark of a power law.
+    pub(super) fn is_skewed(&self, rows: &Rows) -> bool {
+        self.long_rows * 1000 > rows.count()
+    }
+
+    /// The launches that visit every entry once.
     pub(super) fn over_entries<'a>(&'a self, rows: &'a Rows) -> impl Iterator<Item = Tasks<'a>> {
         let in_place = self.long_rows < rows.count() && self.short_rows.is_none();
-        let listed = self.levels.first().into_iter().chain(&self.short_rows);
-        let listed = listed.map(|list| Tasks { work: Work::Listed, list });
-        listed.chain(in_place.then_some(Tasks { work: Work::ShortRows, list: &rows.offsets }))
+        let first = Tasks { list: self.levels.first(), offsets: in_place.then_some(&rows.offsets) };
+        std::iter::once(first).chain(self.short_rows.as_ref().map(Tasks::listed))
     }
 }
 
@@ -156,149 +165,6 @@ impl KernelSpec for Cut {
                 (start, terms) = (first, select(count.gt(1), count, 0));
             }
         })
-    }
-}
-
-/// What a kernel's tasks are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Work {
-    /// The rows that are not cut, from their offsets.
-    ShortRows,
-    /// A list of [`Segments`].
-    Listed,
-}
-
-/// The tasks of one launch.
-#[derive(Clone, Copy)]
-pub(super) struct Tasks<'a> {
-    pub work: Work,
-    pub list: &'a RawArray,
-}
-
-impl Tasks<'_> {
-    pub(super) fn count(self) -> usize {
-        self.list.shape()[0] - usize::from(self.work == Work::ShortRows)
-    }
-
-    /// The arguments that [`Walk::declare`] takes, and the number of chunks that blocks are needed for.
-    pub(super) fn args(self, device: &Device, walk: Walk) -> Result<(Args, usize)> {
-        let mut args = Args::new();
-        args.pointer(read(self.list, device)?).value(self.count() as u32);
-        Ok((args, self.count().div_ceil((walk.threads / walk.lanes) as usize)))
-    }
-}
-
-/// How a block's threads share its tasks: a team of adjacent lanes takes each one, a batch of entries at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Walk {
-    pub work: Work,
-    pub threads: u32,
-    /// In a team; a power of two.
-    pub lanes: u32,
-    /// Entries whose loads are in flight together; a power of two.
-    pub batch: u32,
-}
-
-/// A team's task.
-pub(super) struct Task {
-    pub start: Val<u32>,
-    /// 0 if the team has no task.
-    pub terms: Val<u32>,
-    pub row: Val<u32>,
-    pub exists: Val<bool>,
-    /// Where the sum goes, if there is more to add to it.
-    pub slot: Option<(Val<bool>, Val<u32>)>,
-}
-
-/// An array with an element for each entry, and what stands in for it past a task's end.
-pub(super) type Stream = (Global<Untyped>, Val<Untyped>);
-
-/// The entries that a team has reached.
-pub(super) struct Batch {
-    walk: Walk,
-    /// The first one's position.
-    pub first: Val<u32>,
-    /// How many the task has from there on; 0 or less in a team that has finished.
-    pub left: Val<i32>,
-    /// Whether every team of the warp is known to have a whole batch.
-    is_full: bool,
-    /// For each stream, the elements that this lane has loaded for its team.
-    pub held: Vec<Vec<Val<Untyped>>>,
-}
-
-impl Batch {
-    /// Whether the task has the batch's entry `index`.
-    pub(super) fn has(&self, index: u32) -> Val<bool> {
-        if self.is_full { constant(true) } else { self.left.gt(index as i32) }
-    }
-
-    /// The element of `stream` for the batch's entry `index`. The whole warp must call it.
-    pub(super) fn element(&self, stream: usize, index: u32) -> Val<Untyped> {
-        let lanes = self.walk.lanes;
-        let held = self.held[stream][(index / lanes) as usize];
-        if lanes == 1 { held } else { held.shuffle_in_team(index % lanes, lanes) }
-    }
-}
-
-impl Walk {
-    /// The thread's place in its team.
-    pub(super) fn member(self) -> Val<u32> {
-        thread_index() % self.lanes
-    }
-
-    /// Declares the first parameters. The result loads the team's task from a given chunk of the list.
-    pub(super) fn declare(self) -> impl Fn(Val<u32>) -> Task {
-        let (list, count) = (pointer_param::<u32>("tasks"), param::<u32>("count"));
-        move |chunk| {
-            let index = chunk * (self.threads / self.lanes) + thread_index() / self.lanes;
-            self.task(list, index.min(count - 1), index.lt(count))
-        }
-    }
-
-    fn task(self, list: Global<u32>, index: Val<u32>, is_listed: Val<bool>) -> Task {
-        let (start, end, row, slot) = match self.work {
-            Work::ShortRows => (list.at(index).load(), list.at(index).plus(1).load(), index, None),
-            Work::Listed => {
-                let words = list.at(index * 4).load_vector(4, Access::Plain);
-                (words[0], words[1], words[3], Some((words[2].ne(NO_SLOT), words[2])))
-            }
-        };
-        let exists = is_listed & (end - start).le(SEGMENT);
-        Task { start, terms: select(exists, end - start, 0), row, exists, slot }
-    }
-
-    /// Runs `body` on each batch of `task`, in step with the warp's other teams, loading `streams` a batch ahead.
-    pub(super) fn batches(self, task: &Task, streams: &[Stream], body: impl Fn(&Batch)) {
-        let own = self.member() % self.batch;
-        let load = |first: Val<u32>, left: Val<i32>| -> Vec<Vec<_>> {
-            let places = (0..self.batch).step_by(self.lanes as usize);
-            let stream = |(array, padding): &Stream| {
-                let is_entry = |place| (own + place).cast::<i32>().lt(left);
-                let load = |place| array.at(first + own).plus(place).load_if(is_entry(place), *padding, Access::Plain);
-                places.clone().map(load).collect()
-            };
-            streams.iter().map(stream).collect()
-        };
-        let (first, left) = (Var::new(task.start), Var::new(task.terms.cast::<i32>()));
-        let ahead: Vec<Vec<_>> =
-            load(first.get(), left.get()).into_iter().map(|held| held.into_iter().map(Var::new).collect()).collect();
-        // Whole batches have a loop of their own: without its conditions, it has half the instructions.
-        for is_full in [true, false] {
-            repeat(|| {
-                break_if(if is_full {
-                    any_lane(left.get().lt(self.batch as i32))
-                } else {
-                    !any_lane(left.get().gt(0))
-                });
-                let held = ahead.iter().map(|held| held.iter().map(|element| element.get()).collect()).collect();
-                let batch = Batch { walk: self, first: first.get(), left: left.get(), is_full, held };
-                first.set(batch.first + self.batch);
-                left.set(batch.left - self.batch as i32);
-                let next = load(first.get(), left.get());
-                body(&batch);
-                ahead.iter().flatten().zip(next.into_iter().flatten()).for_each(|(element, next)| element.set(next));
-            });
-        }
     }
 }
 

@@ -1,13 +1,15 @@
-//! The GPU kernel for SpMM and `index_add`. A team of lanes takes a row or a segment, and each lane some columns.
+//! The general GPU kernel for SpMM and `index_add`. A team of lanes takes a row or a segment, and each lane some columns.
 
 use ulpine_kernel::prelude::*;
 
+use super::dense::{Operands, Panel, Sums, VECTOR_BYTES, accesses};
+use super::reuse::Reuse;
 use super::rows::sum_type;
-use super::segments::{Segments, Task, Tasks, Walk, Work};
+use super::segments::Segments;
+use super::walk::{Task, Tasks, Walk, Work};
 use super::{Gathered, Rows, Terms};
 use crate::array::RawArray;
-use crate::device::{Args, Grid, KernelSpec, Queue};
-use crate::ops::indices::read;
+use crate::device::{KernelSpec, Queue};
 use crate::ops::registry::Listed;
 use crate::{Layout, Result};
 
@@ -18,218 +20,138 @@ const MAX_SLAB: usize = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Spmm {
-    walk: Walk,
+    work: Work,
     terms: Terms,
-    x: DType,
-    out: DType,
-    /// Adjacent columns that a lane moves in one access.
-    vector: u32,
-    /// Such accesses that a lane makes for each entry.
-    vectors: u32,
+    panel: Panel,
+    /// Entries whose loads are in flight together.
+    batch: u32,
     resident: u32,
 }
 
-/// The parameters of `out = fma(alpha, sum, beta·out)`.
-#[derive(Clone, Copy)]
-pub(crate) struct Scaling {
-    alpha: Val<Untyped>,
-    beta: Val<Untyped>,
-}
-
-impl Scaling {
-    pub(crate) fn declare(dtype: DType) -> Scaling {
-        Scaling { alpha: param_of("alpha", sum_type(dtype)), beta: param_of("beta", sum_type(dtype)) }
-    }
-
-    pub(crate) fn push(args: &mut Args, dtype: DType, scalars: [f64; 2]) {
-        for scalar in scalars {
-            if dtype == DType::F64 {
-                args.value(scalar)
-            } else {
-                args.value(scalar as f32)
-            };
-        }
-    }
-
-    /// Finishes adjacent outputs in one access.
-    pub(crate) fn store(self, out: Global<Untyped>, sums: &[Val<Untyped>]) {
-        let Scaling { alpha, beta } = self;
-        let store = |results: Vec<Val<Untyped>>| {
-            let results: Vec<_> = results.iter().map(|result| result.cast_to(out.dtype())).collect();
-            out.store_vector(&results, Access::Streaming);
-        };
-        if_else(
-            beta.eq(constant_of(beta.dtype(), 0)),
-            || store(sums.iter().map(|sum| alpha * *sum).collect()),
-            || {
-                let old = out.load_vector(sums.len(), Access::Streaming).into_iter();
-                store(old.zip(sums).map(|(old, sum)| alpha.mul_add(*sum, beta * old.cast_to(beta.dtype()))).collect());
-            },
-        );
-    }
-}
-
-/// Row `index` of a matrix whose rows are `stride_bytes` apart, in one multiply-add.
-pub(super) fn row_of(matrix: Global<Untyped>, index: Val<u32>, stride_bytes: Val<u32>) -> Global<Untyped> {
-    matrix.cast_pointer::<u8>().at(index.cast::<u64>() * stride_bytes.cast::<u64>()).cast_pointer_to(matrix.dtype())
-}
-
-/// The distance between the rows of a matrix that came from `with_contiguous_rows`.
-pub(super) fn stride_bytes(matrix: &RawArray) -> u32 {
-    (matrix.layout.strides()[0] as usize * matrix.dtype.size()) as u32
-}
-
-/// Whether each row of `matrix` is made of aligned vectors of `len` elements.
-pub(super) fn has_vectors(matrix: &RawArray, len: u32) -> bool {
-    let (shape, strides) = (matrix.shape(), matrix.layout.strides());
-    strides[1] == 1
-        && shape[1].is_multiple_of(len as usize)
-        && (shape[0] == 1 || strides[0] % i64::from(len) == 0)
-        && matrix.address.is_multiple_of(u64::from(len) * matrix.dtype.size() as u64)
-}
-
 impl Spmm {
-    /// The columns that one block covers.
-    fn panel(&self) -> u32 {
-        self.walk.lanes * self.vectors * self.vector
+    fn walk(&self) -> Walk {
+        Walk { work: self.work, lanes: self.panel.lanes, batch: self.batch }
     }
 
-    /// The task's sums for the vectors that start at `x`.
-    fn sum(
-        &self,
-        task: &Task,
-        entries: [Global<Untyped>; 2],
-        x: &[Global<Untyped>],
-        stride: Val<u32>,
-    ) -> Vec<Vec<Val<Untyped>>> {
-        let dtype = sum_type(self.x);
-        // Past a task's end the term is -0 times +0, which leaves any sum as it is.
-        let minus_zero = constant_of(dtype, 1 << (8 * dtype.size() - 1));
-        let streams = [(entries[0], constant_of(DType::U32, 0)), (entries[1], minus_zero)];
+    fn sum(&self, task: &Task, operands: &Operands) -> Sums {
+        let indices = (operands.indices.cast_pointer_to(DType::U32), constant_of(DType::U32, 0));
+        let streams = [indices, (operands.values, operands.no_value())];
         let streams = match self.terms {
             Terms::Weighted => &streams[..],
             Terms::Picked => &streams[..1],
             Terms::Consecutive => &[],
         };
-        let zeros = |_| (0..self.vector).map(|_| Var::new(constant_of(dtype, 0))).collect();
-        let sums: Vec<Vec<_>> = x.iter().map(zeros).collect();
-        self.walk.batches(task, streams, |batch| {
-            let gather = |entry: u32| -> Vec<_> {
+        let sums = operands.zeros();
+        self.walk().batches(task, streams, |batch| {
+            let gather = |entry: u32| {
                 let index = if streams.is_empty() { batch.first + entry } else { batch.element(0, entry).typed() };
-                let (is_entry, zero) = (batch.has(entry), constant_of(self.x, 0));
-                let rows = x.iter().map(|x| row_of(*x, index, stride));
-                rows.flat_map(|row| row.load_vector_if(self.vector as usize, is_entry, zero, Access::Plain)).collect()
+                operands.gather(index, batch.has(entry))
             };
-            let gathered: Vec<_> = (0..self.walk.batch).map(gather).collect();
+            let gathered: Vec<_> = (0..self.batch).map(gather).collect();
             for (entry, row) in (0..).zip(gathered) {
-                let weight = (self.terms == Terms::Weighted).then(|| batch.element(1, entry));
-                for (sum, x) in sums.iter().flatten().zip(row.iter().map(|x| x.cast_to(dtype))) {
-                    sum.update(|sum| weight.map_or_else(|| sum + x, |weight| weight.mul_add(x, sum)));
-                }
+                sums.add((self.terms == Terms::Weighted).then(|| batch.element(1, entry)), &row);
             }
         });
-        sums.iter().map(|vector| vector.iter().map(|sum| sum.get()).collect()).collect()
+        sums
     }
 }
 
 impl KernelSpec for Spmm {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
-        build("spmm", target, Block::of(self.walk.threads).resident(self.resident), || {
-            let (dtype, task_in) = (sum_type(self.x), self.walk.declare());
-            let [width, chunks] = ["width", "chunks"].map(param::<u32>);
-            let entries = [pointer_param_of("indices", DType::U32), pointer_param_of("values", dtype)];
-            let (x, x_stride) = (pointer_param_of("x", self.x), param::<u32>("x_stride"));
-            let (slots, out) = (pointer_param_of("slots", dtype), pointer_param_of("out", self.out));
-            let [row_stride, column_stride] = ["row_stride", "column_stride"].map(param::<i64>);
-            let scaling = Scaling::declare(dtype);
-            await_previous_kernel();
-            release_next_kernel();
-
-            // One panel is finished before the next starts, so that less of `x` competes for the cache.
-            let (task, panel) = (task_in(block_index() % chunks), block_index() / chunks);
-            let first = panel * self.panel() + self.walk.member() * self.vector;
-            let columns: Vec<_> = (0..self.vectors).map(|i| first + i * self.walk.lanes * self.vector).collect();
-            // A lane past the last column repeats it, which costs no traffic and no branch.
-            let x: Vec<_> = columns.iter().map(|column| x.at(column.min(width - self.vector))).collect();
-            let is_touched = if self.terms == Terms::Weighted { task.exists } else { task.terms.gt(0) };
-            for (column, sums) in columns.iter().zip(self.sum(&task, entries, &x, x_stride)) {
-                let along = if self.vector > 1 { column.cast() } else { column.cast::<i64>() * column_stride };
-                let finish = || scaling.store(out.at(task.row.cast::<i64>() * row_stride + along), &sums);
-                when(is_touched & column.lt(width), || match task.slot {
-                    None => finish(),
-                    Some((is_partial, slot)) => {
-                        let slot = slots.at(slot.cast::<u64>() * width.cast::<u64>()).at(*column);
-                        if_else(is_partial, || slot.store_vector(&sums, Access::Plain), finish);
-                    }
-                });
-            }
+        build("spmm", target, Block::of(Walk::THREADS).resident(self.resident), || {
+            let (task_in, slots) = (self.walk().declare(), pointer_param_of("slots", sum_type(self.panel.x)));
+            let operands = self.panel.declare();
+            let task = task_in(operands.chunk);
+            let sums = self.sum(&task, &operands);
+            return_if(if self.terms == Terms::Weighted { !task.exists } else { task.terms.eq(0) });
+            let keep = || {
+                let slot = slots.at(task.slot.cast::<u64>() * operands.width.cast::<u64>());
+                operands.for_vectors(&sums, |column, sums| slot.at(column).store_vector(sums, Access::Plain));
+            };
+            if_else(task.is_partial(), keep, || operands.finish(task.row, &sums));
         })
     }
 }
 
 /// The kernel for one launch. No choice here changes a bit of the result.
-fn choose(work: Work, terms: Terms, x: &RawArray, out: &RawArray) -> Spmm {
-    let widest = 16 / sum_type(x.dtype).size() as u32;
-    let vector = if has_vectors(x, widest) && has_vectors(out, widest) { widest } else { 1 };
-    let accesses = (out.shape()[1] as u32).div_ceil(vector).next_power_of_two();
-    let (vectors, batch, resident) = match (terms, work) {
+fn choose(queue: &Queue, tasks: Tasks, rows: &Rows, job: &Gathered) -> Spmm {
+    let ((exact, vector), has_rows) = (accesses(job), tasks.offsets.is_some());
+    let team = exact.next_power_of_two().min(32);
+    let is_long = tasks.list.is_some() || rows.entries() > 8 * rows.count();
+    let outgrows_cache = (job.x.shape()[0] * 32 * VECTOR_BYTES) as u64 > queue.info().cache_bytes;
+    let (lanes, vectors, batch, resident) = match job.terms {
+        // A device that is not full waits for its longest task, whose time goes with the number of batches.
+        _ if is_long && tasks.spare_room(queue, exact.next_multiple_of(team) as usize) > 0 => (team, 1, 16, 4),
+        // Rows in place are often short. With more of them to a warp, fewer steps go to starting and finishing.
+        Terms::Weighted if tasks.list.is_none() && exact.is_multiple_of(32) && vector > 1 => (8, 4, 2, 8),
+        // Listed tasks come back to the same rows of `x`, of which the cache holds more if the panel is narrow.
+        Terms::Weighted if team >= 16 && !has_rows && outgrows_cache && vector > 1 => (8, 2, 4, 8),
         // Two accesses share each shuffle, which takes the cache's time too. Narrower teams would split cache lines.
-        (Terms::Weighted, _) if accesses >= 16 => (2, 4, 8),
+        Terms::Weighted if team >= 16 && (has_rows || vector == 1) => (team / 2, 2, 4, 8),
         // Rows are often shorter than a batch, and then it takes more threads to keep the memory busy.
-        (Terms::Weighted, Work::ShortRows) => (1, 4, 12),
-        _ => (1, 8, 8),
+        Terms::Weighted if has_rows => (team, 1, 4, 12),
+        _ => (team, 1, 8, 8),
     };
-    let walk = Walk { work, threads: 128, lanes: accesses.min(32) / vectors, batch };
-    Spmm { walk, terms, x: x.dtype, out: out.dtype, vector, vectors, resident }
+    Spmm { work: tasks.work(), terms: job.terms, panel: Panel::new(job, lanes, vectors), batch, resident }
 }
 
 pub(super) fn run(queue: &Queue, rows: &Rows, segments: &Segments, job: &Gathered) -> Result<()> {
     let (width, slots) = (job.out.shape()[1], segments.levels.first().map_or(1, |level| level.shape()[0]));
     let slab = (SCRATCH_BYTES / (slots * sum_type(job.x.dtype).size())).clamp(32, MAX_SLAB) / 32 * 32;
+    let reuse = rows.reuse(queue, job)?;
     (0..width).step_by(slab).try_for_each(|first| {
         let part = |array: &RawArray| -> Result<RawArray> {
             let strides = array.layout.strides();
             let layout = Layout::new(&[array.shape()[0], slab.min(width - first)], strides)?;
             Ok(array.rearranged(layout, first as i64 * strides[1]))
         };
-        run_slab(queue, rows, segments, &Gathered { x: &part(job.x)?, out: &part(job.out)?, ..*job })
+        run_slab(queue, rows, segments, reuse, &Gathered { x: &part(job.x)?, out: &part(job.out)?, ..*job })
     })
 }
 
-fn run_slab(queue: &Queue, rows: &Rows, segments: &Segments, job: &Gathered) -> Result<()> {
+fn run_slab(queue: &Queue, rows: &Rows, segments: &Segments, reuse: Option<&Reuse>, job: &Gathered) -> Result<()> {
     let (out, device, width) = (job.out, &job.out.device, job.out.shape()[1]);
     let new_slots = |level: &RawArray| RawArray::uninit(device, sum_type(out.dtype), &[level.shape()[0], width]);
     let slots = segments.levels.iter().map(new_slots).collect::<Result<Vec<_>>>()?;
-    let indices = read(&rows.indices, device)?;
-
-    let launch = |tasks: Tasks, terms: Terms, x: &RawArray, slots: Option<&RawArray>| {
-        let kernel = choose(tasks.work, terms, x, out);
-        let (mut args, chunks) = tasks.args(device, kernel.walk)?;
-        let panels = width.div_ceil(kernel.panel() as usize);
-        args.value(width as u32).value(chunks as u32);
-        args.pointer(indices).pointer(job.values.map_or(0, |values| values.address));
-        args.pointer(x.address).value(stride_bytes(x)).pointer(slots.map_or(0, |slots| slots.address));
-        args.pointer(out.address).value(out.layout.strides()[0]).value(out.layout.strides()[1]);
-        Scaling::push(&mut args, out.dtype, [job.alpha, job.beta]);
+    let launch = |tasks: Tasks, job: &Gathered, slots: Option<&RawArray>| {
+        let kernel = choose(queue, tasks, rows, job);
+        let (mut args, chunks) = tasks.args(queue, device, kernel.walk())?;
+        args.pointer(slots.map_or(0, |slots| slots.address));
         // SAFETY: the indices were checked against `x`, and each slot and each output has one task.
-        unsafe { queue.launch(&kernel, Grid::of(chunks * panels), &args) }
+        unsafe { kernel.panel.launch((queue, &kernel), (args, chunks), rows, job) }
     };
-    segments.over_entries(rows).try_for_each(|tasks| launch(tasks, job.terms, job.x, slots.first()))?;
+    match reuse.filter(|reuse| reuse.serves(queue, rows, job)) {
+        Some(reuse) => {
+            reuse.sum_short_rows(queue, rows, job)?;
+            segments.levels.first().map_or(Ok(()), |level| launch(Tasks::listed(level), job, slots.first()))?;
+        }
+        None => segments.over_entries(rows).try_for_each(|tasks| launch(tasks, job, slots.first()))?,
+    }
     (1..slots.len()).try_for_each(|level| {
-        let tasks = Tasks { work: Work::Listed, list: &segments.levels[level] };
-        launch(tasks, Terms::Consecutive, &slots[level - 1], Some(&slots[level]))
+        let job = Gathered { terms: Terms::Consecutive, x: &slots[level - 1], ..*job };
+        launch(Tasks::listed(&segments.levels[level]), &job, Some(&slots[level]))
     })
 }
 
 pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {
-    let variant = |name: &str, work, terms, dtype, vector, vectors, lanes| {
-        let walk = Walk { work, threads: 128, lanes, batch: 8 / vectors };
-        Listed::new(name, Spmm { walk, terms, x: dtype, out: dtype, vector, vectors, resident: 8 }, target)
+    let variant = |name: &str, work, terms, panel: Panel| {
+        Listed::new(name, Spmm { work, terms, panel, batch: 8 / panel.vectors, resident: 8 }, target)
     };
     vec![
-        variant("sparse/spmm-rows", Work::ShortRows, Terms::Weighted, DType::F32, 4, 2, 8),
-        variant("sparse/spmm-segments", Work::Listed, Terms::Weighted, DType::F64, 2, 1, 4),
-        variant("sparse/spmm-slots", Work::Listed, Terms::Consecutive, DType::F32, 1, 1, 1),
-        variant("sparse/index-add", Work::ShortRows, Terms::Picked, DType::BF16, 4, 1, 32),
+        variant(
+            "sparse/spmm-rows",
+            Work::Both,
+            Terms::Weighted,
+            Panel { is_whole: false, ..Panel::listed(DType::F32, 8, 2) },
+        ),
+        variant("sparse/spmm-wide-rows", Work::ShortRows, Terms::Weighted, Panel::listed(DType::F32, 8, 4)),
+        variant("sparse/spmm-segments", Work::Listed, Terms::Weighted, Panel::listed(DType::F64, 4, 1)),
+        variant(
+            "sparse/spmm-slots",
+            Work::Listed,
+            Terms::Consecutive,
+            Panel { vector: 1, ..Panel::listed(DType::F32, 1, 1) },
+        ),
+        variant("sparse/index-add", Work::ShortRows, Terms::Picked, Panel::listed(DType::BF16, 32, 1)),
     ]
 }

@@ -4,7 +4,7 @@
 
 use ulpine_kernel::prelude::*;
 
-use super::spmm::{Scaling, row_of, stride_bytes};
+use super::dense::{Scaling, row_of, stride_bytes};
 use super::tiles::{NO_BASE, PER_LANE, RUNS, Tiles, declare_ranked, tile_len};
 use super::{Gathered, Rows};
 use crate::Result;
