@@ -19,6 +19,8 @@ pub(super) struct Fma {
     pub along_k: [bool; 2],
     pub many_segments: bool,
     pub apart: bool,
+    /// Whether B is long, and only one tile reads each part of it.
+    pub streams: bool,
     pub epilogue: EpilogueSpec,
 }
 
@@ -40,6 +42,7 @@ impl Fma {
             along_k: Operands::run_along_k(product),
             many_segments: layers.is_none() && product.k > SEGMENT,
             apart: layers.is_some(),
+            streams: shape.is_thin() && product.m <= shape.tile[0] as usize,
             epilogue: EpilogueSpec::of(&written),
         };
         let mut args = Args::new();
@@ -64,7 +67,10 @@ impl KernelSpec for Fma {
             let place = TilePlace::of(block_index(), epilogue.m.div_ceil(rows), epilogue.n.div_ceil(columns), 16);
             let first_k = (place.layer / products).cast::<i64>() * SEGMENT as i64;
             let end_k = if self.many_segments { operands.k } else { operands.k.min(first_k + SEGMENT as i64) };
-            let tile = FmaTile::new(self.shape, &operands, self.along_k, self.many_segments);
+            let mut tile = FmaTile::new(self.shape, &operands, self.along_k, self.many_segments);
+            if self.streams {
+                tile.stream_b();
+            }
             let first = [place.row * rows, place.column * columns];
             let (ieee, refined) =
                 tile.multiply(place.layer % products, first, [epilogue.m, epilogue.n], [first_k, end_k]);

@@ -81,6 +81,7 @@ struct Stager {
     buffers: Shared<Untyped>,
     /// Stands in beyond K. A's is -0 and B's +0: adding their product, -0, changes no sum, not even a zero's sign.
     padding: f32,
+    access: Access,
 }
 
 /// A [`Stager`] at work on one tile.
@@ -136,7 +137,7 @@ impl Feed<'_> {
 
     /// Starts reading the next step, of which `k_left` values exist.
     fn fetch(&self, k_left: Val<i32>) {
-        let Stager { operand, along_k, depth, padding, .. } = *self.stager;
+        let Stager { operand, along_k, depth, padding, access, .. } = *self.stager;
         let (line_stride, k_stride, from) = (operand.line_stride(), operand.k_stride(), self.from.get());
         // Whole steps need no padding, and what is held for lines beyond the edge feeds no output that is stored.
         let contiguous = |width: usize| {
@@ -145,9 +146,7 @@ impl Feed<'_> {
                 let chunk = from.at(line.cast::<i64>() * line_stride + k.cast::<i64>() * k_stride);
                 for (first, held) in (0..CHUNK).step_by(width).zip(held.chunks(width)) {
                     when((if along_k { line } else { line + first }).cast::<i32>().lt(self.lines_left), || {
-                        held.iter()
-                            .zip(chunk.plus(first).load_vector(width, Access::ReadOnly))
-                            .for_each(|(to, x)| to.set(x));
+                        held.iter().zip(chunk.plus(first).load_vector(width, access)).for_each(|(to, x)| to.set(x));
                     });
                 }
             }
@@ -220,7 +219,16 @@ impl FmaTile {
         let stagers = [(0, operands.a, -0.0), (1, operands.b, 0.0)].map(|(side, operand, padding)| {
             let (lines, depth) = (shape.tile[side], shape.depth);
             let buffers = shared_array_of("staged operand", sum, 2 * staged_len(lines, depth));
-            Stager { operand, along_k: along_k[side], lines, depth, threads: shape.threads(), buffers, padding }
+            Stager {
+                operand,
+                along_k: along_k[side],
+                lines,
+                depth,
+                threads: shape.threads(),
+                buffers,
+                padding,
+                access: Access::ReadOnly,
+            }
         });
         let shared_totals = (many_segments && shape.shares_totals())
             .then(|| shared_array_of("totals", sum, shape.tile[0] * shape.tile[1]));
@@ -231,6 +239,11 @@ impl FmaTile {
         let column = thread / 2 % 8 + thread / 32 % groups_across * 8;
         let corner = [row * shape.each[0].min(CHUNK), column * shape.each[1].min(CHUNK)];
         FmaTile { shape, stagers, many_segments, shared_totals, corner }
+    }
+
+    /// Keeps B from pushing other data out of the cache, for a product that reads it only once.
+    pub(super) fn stream_b(&mut self) {
+        self.stagers[1].access = Access::Streaming;
     }
 
     /// Where each run of a thread's rows or columns starts, from its corner, and the run's length.

@@ -34,7 +34,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
         let shapes = FMA_SHAPES.into_iter().filter(|shape| shape.suits(target, dtype, false)).step_by(every);
         for (i, shape) in shapes.enumerate() {
             let ((along_k, epilogue), many_segments) = (turn(i, dtype), shape.suits(target, dtype, true));
-            let kernel = Fma { dtype, shape, along_k, many_segments, apart: false, epilogue };
+            let kernel = Fma { dtype, shape, along_k, many_segments, apart: false, streams: shape.is_thin(), epilogue };
             kernels.push(Listed::new(format!("matmul-fma-{shape}-{dtype}"), kernel, target));
         }
         let (along_k, epilogue) = turn(every, dtype);
@@ -57,7 +57,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
         let ((along_k, epilogue), dtype) = (turn(i + 1, DType::F32), DType::F32);
         kernels.push(Listed::new(
             format!("matmul-refined-{shape}"),
-            Fma { dtype, shape, along_k, many_segments: i > 0, apart: i == 0, epilogue },
+            Fma { dtype, shape, along_k, many_segments: i > 0, apart: i == 0, streams: false, epilogue },
             target,
         ));
     }

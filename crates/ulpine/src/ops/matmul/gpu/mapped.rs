@@ -16,10 +16,12 @@ pub(super) enum Reading {
 }
 
 impl Reading {
-    /// The best way to read a 16-bit operand of `count` lines, which are the rows of `lines`.
-    pub(super) fn of(lines: &Matrices, count: usize) -> Reading {
+    /// The best way to read a 16-bit operand of `count` lines, which are the rows of `lines`, against `others`.
+    pub(super) fn of(lines: &Matrices, count: usize, others: usize) -> Reading {
+        // Rows that start in the middle of a 32-byte sector are slow to copy, and packing pays if many tiles would.
+        let multiple = if others >= 2048 && count >= 1024 { 16 } else { 8 };
         // Strides are multiples of 16 bytes below 2^40, and 0 only where there is nothing to step to.
-        let suits = |stride: i64| (1..1 << 39).contains(&stride) && stride % 8 == 0;
+        let suits = |stride: i64| (1..1 << 39).contains(&stride) && stride % multiple == 0;
         match (lines.row_stride, lines.column_stride) {
             _ if !lines.address.is_multiple_of(16) => Reading::Packed,
             _ if lines.batch_stride != 0 && !suits(lines.batch_stride) => Reading::Packed,

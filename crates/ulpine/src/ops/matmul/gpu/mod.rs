@@ -181,13 +181,11 @@ impl<'a> GpuCall<'a> {
             }
             Plan::Vectors { strands } => return Ok(Steps::Vectors(Spread::of(product, strands))),
             Plan::Tensor { encoding, shape, segment_steps, .. } => {
-                let reading = |lines, count, is_packed: bool| {
-                    if is_packed || !shape.maps(encoding) { Reading::Packed } else { Reading::of(&lines, count) }
-                };
-                let readings = [
-                    reading(product.a, product.m, false),
-                    reading(product.b.transposed(), product.n, self.packed_b.is_some()),
-                ];
+                let maps = shape.maps(encoding);
+                let a = maps.then(|| Reading::of(&product.a, product.m, product.n));
+                let b = (maps && self.packed_b.is_none())
+                    .then(|| Reading::of(&product.b.transposed(), product.n, product.m));
+                let readings = [a, b].map(|reading| reading.unwrap_or(Reading::Packed));
                 (Feed::Packed(encoding, shape, readings), segment_steps)
             }
             Plan::Direct { shape, segment_steps } => (Feed::Direct(shape), segment_steps),
