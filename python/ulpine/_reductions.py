@@ -16,17 +16,22 @@ __all__ = [
 
 
 @lru_cache(1024)
-def _along(name: str, axes: tuple[int, ...] | None, keepdims: bool) -> Fused:
+def _along(name: str, axis: Axis, keepdims: bool = False) -> Fused:
     def along(x: Any) -> Traced:
-        return Traced(name, (x,), place(), axes, keepdims)
+        return Traced(name, (x,), place(), axes_of(axis), keepdims)
 
     along.__qualname__ = name  # Python's error for a keyword that is not taken shows this.
     return Fused(along)
 
 
+def _key(axis: Axis) -> Axis:
+    """`axis` for a cache, in which 1.0 must not pass for 1. A plain integer is by far the most common."""
+    return axis if axis is None or type(axis) is int else axes_of(axis)
+
+
 def _reduction(name: str, meaning: str) -> Callable[..., Any]:
     def reduce(x: Any, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
-        return _along(name, axes_of(axis), bool(keepdims))(x, **options)
+        return _along(name, _key(axis), bool(keepdims))(x, **options)
 
     reduce.__name__ = reduce.__qualname__ = name
     reduce.__doc__ = f"{meaning} `axis` is one axis, a tuple of them, or None for all."
@@ -46,17 +51,17 @@ argmax = _reduction("argmax", "The first place of the greatest value, or of a Na
 def cumsum(x: Any, axis: int | None = None, **options: Any) -> Any:
     """The running sum along `axis`, with the same bits on every device. With no axis, an array is flattened first."""
     flat = x.reshape(-1) if axis is None and getattr(x, "ndim", 1) != 1 else x
-    return _along("cumsum", axes_of(axis), False)(flat, **options)
+    return _along("cumsum", _key(axis))(flat, **options)
 
 
 def softmax(x: Any, axis: Axis = -1, **options: Any) -> Any:
     """Exponentials, scaled to sum to 1 along `axis`."""
-    return _along("softmax", axes_of(axis), False)(x, **options)
+    return _along("softmax", _key(axis))(x, **options)
 
 
 def log_softmax(x: Any, axis: Axis = -1, **options: Any) -> Any:
     """The logarithm of `softmax`."""
-    return _along("log_softmax", axes_of(axis), False)(x, **options)
+    return _along("log_softmax", _key(axis))(x, **options)
 
 
 @lru_cache(1024)
