@@ -23,6 +23,8 @@ const THREADS: u32 = 512;
 const THREADS_IN_ALL: usize = 1 << 16;
 /// With fewer, a strand's additions would outgrow the promise of `fp32`.
 const LEAST_STRANDS: usize = 16;
+/// Each of the two launches adds at most a block's threads.
+const MOST_STRANDS: usize = (THREADS * THREADS) as usize;
 /// 2^80. Smaller products cannot make a sum overflow, in any order.
 const HARMLESS: f32 = (1u128 << 80) as f32;
 
@@ -32,7 +34,7 @@ fn run_len(dtype: DType) -> usize {
 
 /// The strands of each output.
 pub(super) fn strands(dtype: DType, extent: Extent) -> u32 {
-    let filling = (THREADS_IN_ALL * run_len(dtype) / extent.outputs().max(1)).max(LEAST_STRANDS);
+    let filling = (THREADS_IN_ALL * run_len(dtype) / extent.outputs().max(1)).clamp(LEAST_STRANDS, MOST_STRANDS);
     (1usize << filling.ilog2()).min(extent.k.div_ceil(4 * run_len(dtype)).next_power_of_two()) as u32
 }
 
@@ -91,7 +93,7 @@ impl Spread {
             least if strands * least <= THREADS => least,
             _ => units_in(128),
         };
-        Spread { source, strands, in_block: strands.min(THREADS / neighbours) }
+        Spread { source, strands, in_block: strands.min(THREADS / neighbours).max(strands / THREADS) }
     }
 
     /// The blocks that share each output, if there are several.
@@ -325,4 +327,31 @@ fn add_across(sums: &[Var<Untyped>], apart: u32, shared: Shared<Untyped>) {
     sync_block();
     sums.iter().zip(places(thread_index() ^ apart)).for_each(|(sum, theirs)| sum.update(|sum| sum + theirs.load()));
     sync_block();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_launches_hold_every_strand() {
+        for (dtype, n) in
+            [DType::F16, DType::F32, DType::F64].into_iter().flat_map(|dtype| (1..=130).map(move |n| (dtype, n)))
+        {
+            for (k, address) in [1, 5000, 131_104, 1 << 30].into_iter().flat_map(|k| [(k, 0), (k, 8)]) {
+                let rows = |row_stride: usize| Matrices {
+                    address,
+                    batch_stride: 0,
+                    row_stride: row_stride as i64,
+                    column_stride: 1,
+                };
+                for b in [rows(n), rows(k).transposed()] {
+                    let (a, c, bias, tail) = (rows(0), rows(0), None, None);
+                    let product = Product { dtype, batch: 1, m: 1, n, k, a, b, c, bias, alpha: 1.0, beta: 0.0, tail };
+                    let spread = Spread::of(&product, strands(dtype, Extent::single(1, n, k)));
+                    assert!(spread.in_block.max(spread.strands / spread.in_block) <= THREADS, "{product:?}");
+                }
+            }
+        }
+    }
 }
