@@ -88,8 +88,8 @@ impl fmt::Debug for IndexPlan {
 
 /// [`index_add`] with options. A row that some index names becomes `fma(alpha, sum of its sources, row)`.
 ///
-/// Under `invariant`, or with a plan, the bits are the same on every device. 16-bit floats are summed in `f32`.
-/// The work is queued on the stream of `target`.
+/// Under `invariant`, or with a plan, the bits are the same on every device. Otherwise a GPU may leave an element as it
+/// is when its sum is zero. 16-bit floats are summed in `f32`. The work is queued on the stream of `target`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct IndexAdd {
