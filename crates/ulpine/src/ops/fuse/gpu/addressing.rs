@@ -33,7 +33,7 @@ pub(super) enum Pattern {
 pub(super) enum Spacing {
     /// They are one element.
     Same,
-    /// They are one aligned access, or the fewest where they are too wide for one.
+    /// They are one aligned access.
     Adjacent,
     Apart,
 }
@@ -61,9 +61,7 @@ impl Addressing {
         let stays = operand.strides[space][0] == 0 && keeps_vectors_whole(geometry, space, tile.vector);
         let spacing = match patterns[space] {
             pattern if stays || pattern == Pattern::Constant => Spacing::Same,
-            _ if tile.vector > 1 && is_one_access(geometry, operand, space, tile.per_access(operand.element_bytes)) => {
-                Spacing::Adjacent
-            }
+            _ if tile.vector > 1 && is_one_access(geometry, operand, space, tile.vector) => Spacing::Adjacent,
             _ => Spacing::Apart,
         };
         let is_run =

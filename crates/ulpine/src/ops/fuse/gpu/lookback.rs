@@ -83,14 +83,13 @@ impl Chain {
 
         let (mut completes, own_group, mut earlier) = (constant(true), Var::new(total), Vec::new());
         for (level, (looks, &digit)) in looks.iter().zip(&digits).enumerate() {
-            let mut bits = constant(0u64);
-            for (word, &(place, seen)) in looks.iter().enumerate() {
-                repeat(|| {
-                    break_if(seen.get().ge(PUBLISHED));
-                    seen.set(place.load_with(Access::Coherent));
-                });
-                bits = bits | (seen.get() & (PUBLISHED - 1)) << (32 * word as u32);
-            }
+            // Polling the words together saves a trip to memory, which every later block would wait for too.
+            repeat(|| {
+                break_if(looks.iter().fold(constant(true), |all, (_, seen)| all & seen.get().ge(PUBLISHED)));
+                looks.iter().for_each(|(place, seen)| seen.set(place.load_with(Access::Coherent)));
+            });
+            let halves = looks.iter().zip([0u32, 32]).map(|((_, seen), shift)| (seen.get() & (PUBLISHED - 1)) << shift);
+            let bits = halves.fold(constant(0u64), |bits, half| bits | half);
             let groups = bits.cast_to(dtype.unsigned()).reinterpret_as(dtype);
             earlier.push((digit, groups));
             let Some(next) = digits.get(level + 1) else { break };

@@ -144,14 +144,12 @@ impl Tile {
             (false, 0) => held,
             _ => held.min(2 * ACCESS_BYTES / burden.widest),
         };
-        let mut vector = vector_for(program, geometry, if across { ROWS } else { ALONG }, limit);
-        if program.has_scan() && !across && vector == 2 && burden.widest == 8 {
-            // A scan's shuffles, and the registers that keep what they bring, are for each vector.
-            vector = 4;
-        }
+        let vector = vector_for(program, geometry, if across { ROWS } else { ALONG }, limit);
         // Blocks that wait need others beside them to keep the memory busy, but no tile is worth spilling for.
         let resident_threads = match burden.instructions * burden.widest {
-            _ if program.has_scan() => 768 * 4 / if across { burden.widest } else { 4 },
+            _ if program.has_scan() && burden.widest == 4 => 768,
+            _ if program.has_scan() && across => 384,
+            _ if program.has_scan() => 640,
             ..=600 => 1024,
             _ => 384,
         };
@@ -166,7 +164,7 @@ impl Tile {
             (true, 0) => tile.turning(counts, &burden, lanes),
             (true, _) => tile.across_rows(counts, held, lanes, if program.has_scan() { 0 } else { most_blocks }),
             (false, 0) => tile.elementwise(counts, &burden),
-            (false, _) => tile.along_rows(counts, held, program, lanes, most_blocks),
+            (false, _) => tile.along_rows(counts, &burden, program, lanes, most_blocks),
         }
     }
 
@@ -187,12 +185,12 @@ impl Tile {
     fn along_rows(
         self,
         [_, length]: [usize; 2],
-        held: usize,
+        burden: &Burden,
         program: &Program,
         lanes: usize,
         most_blocks: usize,
     ) -> Tile {
-        let (vectors, most_steps) = (length.div_ceil(self.vector), held / self.vector);
+        let (vectors, most_steps) = (length.div_ceil(self.vector), burden.held() / self.vector);
         // Enough lanes for whole sectors come first; then half the registers; then more warps; then the rest.
         let line = (if program.only_reduces() { 16 } else { 32 } / self.vector).max(most_steps / 2);
         let mut steps = (vectors.next_power_of_two() / line).clamp(1, (most_steps / 2).max(1));
@@ -225,7 +223,9 @@ impl Tile {
             ..self
         };
         if program.has_scan() {
-            return cut(256, Reach::Chain(super::lookback::levels(needed.div_ceil(256))));
+            // Values of 8 bytes need more registers, of which smaller blocks leave fewer unused.
+            let threads = 1024 / burden.widest;
+            return cut(threads, Reach::Chain(super::lookback::levels(needed.div_ceil(threads))));
         }
         // Idle threads still run every instruction, and smaller blocks overlap each other's phases better.
         let fitting = [256, 128, 512, 1024].into_iter().filter(|threads| needed <= threads * most_blocks);
@@ -281,11 +281,6 @@ impl Tile {
     /// Tiles over the rows, and along each.
     pub(super) fn blocks(&self, geometry: &Geometry) -> [usize; 2] {
         [ROWS, ALONG].map(|space| geometry.count(space).div_ceil(self.size()[space]).max(1))
-    }
-
-    /// How many of a vector's elements of this size one access can move.
-    pub(super) fn per_access(&self, element_bytes: usize) -> usize {
-        self.vector.min(ACCESS_BYTES / element_bytes.max(1))
     }
 
     /// The space that block numbers run through first.

@@ -108,8 +108,7 @@ impl Thread<'_> {
         spaces: &[usize],
     ) -> Vec<(Global<Untyped>, Vec<Val<bool>>)> {
         let (elements, is_ragged) = (self.variety(slot)[1], self.kernel.is_ragged);
-        let is_adjacent = self.array(slot).addressing.spacing == Spacing::Adjacent;
-        let together = if is_adjacent { self.kernel.tile.per_access(dtype.size()) } else { 1 };
+        let together = if self.array(slot).addressing.spacing == Spacing::Adjacent { elements } else { 1 };
         let access = |first: usize| {
             let (offset, fixed) = self.offset(slot, step, first);
             let address = self.array(slot).first.cast_pointer_to(dtype).at(offset);
@@ -177,8 +176,7 @@ impl Thread<'_> {
         let spaces = if is_per_row { &[ROWS][..] } else { &[ROWS, ALONG] };
         for step in if is_per_row { 0..1 } else { self.window.clone() } {
             for (number, (to, inside)) in self.accesses(store.slot, store.dtype, step, spaces).into_iter().enumerate() {
-                let values: Vec<_> =
-                    (0..inside.len()).map(|element| cells.at(step, number * inside.len() + element)).collect();
+                let values: Vec<_> = (0..inside.len()).map(|element| cells.at(step, number + element)).collect();
                 let last = inside.len() - 1;
                 let one_by_one = || {
                     for element in 0..last {
