@@ -158,7 +158,8 @@ impl Program {
             Result::Ok(())
         };
 
-        if let (Some(description), Some(queue)) = (&mut description, call.device().queue())
+        let queue = call.device().queue();
+        if let (Some(description), Some(queue)) = (&mut description, queue)
             && let Some(repeat) = self.repeats.find(description)
         {
             borrow_outputs(&mut repeat.prepared.results(), Some(description))?;
@@ -181,8 +182,14 @@ impl Program {
         let views = outputs.into_iter().map(|memory| unsafe { call.view_mut("out", memory) });
         let mut views = views.collect::<Result<SmallVec<[ViewMut; 2]>>>()?;
         let prepared = call.run(|| {
-            let prepared = if description.is_some() { bound.prepare(&views)? } else { None };
-            bound.run_into(&mut views).map(|()| prepared)
+            if let (Some(description), Some(queue)) = (&description, queue)
+                && let Some(prepared) = bound.prepare(&views)?
+                && prepared.is_separate(&description.words)
+            {
+                // SAFETY: the words are those of the arrays that it was just prepared with.
+                return unsafe { prepared.run(queue, &description.words) }.map(|()| Some(prepared));
+            }
+            bound.run_into(&mut views).map(|()| None)
         })?;
         if let Some((description, prepared)) = description.zip(prepared) {
             self.repeats.add(&description, prepared);

@@ -209,7 +209,7 @@ impl<'a> Bound<'a> {
                     continue;
                 }
             };
-            let Some(geometry) = stage.geometry(array, ordered || pass.program.locates()) else { continue };
+            let Some(geometry) = stage.geometry(array, ordered) else { continue };
             // SAFETY: every array has the shape and type that its slot was planned for, and is ordered with the stream.
             // An output overlaps no other, and no input but element for element in the last stage.
             unsafe {
@@ -267,7 +267,8 @@ impl Stage {
         ordered: bool,
     ) -> Option<Geometry> {
         let placed = self.slots.iter().filter_map(|slot| Placed::of(slot, array(&slot.source)));
-        Geometry::new(&self.domain, &placed.collect::<SmallVec<[_; 6]>>(), ordered)
+        let locates = matches!(&self.work, Work::Pass(pass) if pass.program.locates());
+        Geometry::new(&self.domain, &placed.collect::<SmallVec<[_; 6]>>(), ordered || locates)
     }
 }
 
