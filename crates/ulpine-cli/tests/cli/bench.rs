@@ -28,7 +28,7 @@ fn ours_and_every_peer_are_checked_in_every_layout() {
 #[test]
 fn every_kernel_gets_a_row_even_with_no_peer() {
     let folder = Folder::new();
-    let line = "bench --device sim:sm_90a matmul --shape 5x9x70 --packed --all-kernels --top 3 --budget-ms 0";
+    let line = "bench --device sim:sm_90a matmul --shape 150x90x40 --packed --all-kernels --top 3 --budget-ms 0";
     folder.run(&format!("{line} --json out.json")).says(&["real GPU", "redone=", "pack_ms=", "beside our best kernel"]);
     let mut names: Vec<_> = rows(&folder).iter().map(|row| row["ours"]["name"].to_string()).collect();
     names.dedup();

@@ -363,7 +363,7 @@ impl Request {
             plans.push(Plan::Chains { apart });
         }
         plans.extend((k <= SEGMENT).then_some(Plan::Patches));
-        if may_reorder && k > 0 {
+        if may_reorder && k > RUN as usize {
             plans.push(Plan::Vectors { strands: vectors::strands(self.dtype, self.extent) });
         }
         for shape in DOUBLES_SHAPES.into_iter().filter(|shape| self.dtype == DType::F64 && shape.suits(target, false)) {
