@@ -8,7 +8,7 @@ pub(crate) use halves::{Half, narrow_halves, widen_halves};
 
 /// The size of a cache line.
 pub(crate) const LINE_BYTES: usize = 64;
-/// A result of this many bytes would leave the caches before it is read, so it is written with [`stream`].
+/// A copy of this many bytes would leave the caches before it is read, so it is written with [`stream`].
 pub(crate) const STREAMED_BYTES: usize = 32 << 20;
 /// The most lanes of a vector that [`transpose`] takes.
 pub(crate) const MAX_LANES: usize = 16;
@@ -188,7 +188,7 @@ pub(crate) unsafe fn stream(level: Level, target: *mut u8, source: *const u8, by
 
 /// [`stream`] of one cache line, at which `target` starts.
 #[inline(always)]
-pub(crate) unsafe fn stream_line<S: Simd>(_simd: S, target: *mut u8, source: *const u8) {
+unsafe fn stream_line<S: Simd>(_simd: S, target: *mut u8, source: *const u8) {
     // SAFETY: the caller's promise, and each intrinsic is used only on a level that has it.
     unsafe {
         #[cfg(target_arch = "x86_64")]

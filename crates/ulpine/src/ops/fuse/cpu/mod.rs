@@ -50,7 +50,7 @@ impl Engine for Interpreter<'_> {
 
     unsafe fn launch(&self, pass: &Pass, geometry: &Geometry, tile: &Tile) -> Result<()> {
         let (script, total) = (pass.script()?, tile.pieces());
-        let threads = Threads::for_work(tile.elements.saturating_mul(script.weight), GRAIN)?;
+        let threads = Threads::for_work(total.min(tile.elements.saturating_mul(script.weight) / GRAIN), 1)?;
         let room = Machine::room(script, tile);
 
         // Long tasks keep threads off each other's pages, and several for each thread even out their speeds.

@@ -5,12 +5,14 @@ use std::ops::Range;
 use crate::expr::program::{Action, Extent, Program};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
 
-/// The most elements in a piece, whose values should stay in the second-level cache.
+/// Elements in a large piece, whose values still stay in the second-level cache.
 const LARGEST: usize = 1 << 16;
 /// From this many elements on, finding a piece's place costs less than copying it.
 const WORTH_A_PIECE: usize = 1 << 12;
 /// Shorter rows are folded side by side, since each would leave most of a vector idle.
 const SHORT_ROW: usize = 8;
+/// Rows that can be shared out among threads whole.
+const MANY_ROWS: usize = 8;
 /// Lines that a piece needs for an array to be transposed in registers.
 const SQUARE: usize = 16;
 
@@ -79,7 +81,9 @@ impl Tile {
             size[inner] = limits[inner].min(if transposes { (usual / limits[outer]).max(256) } else { usual });
             size[outer] = usual / size[inner];
         } else if !across {
-            size[ALONG] = if length <= most { length } else { usual };
+            // Cutting a row that is read again repeats the work before each fold, which costs more than a slower cache.
+            let longest = if is_reread && rows >= MANY_ROWS { 4 * most } else { most };
+            size[ALONG] = if length <= longest { length } else { usual };
             size[ROWS] = (usual / size[ALONG]).max(if transposes { SQUARE.min(most / size[ALONG]) } else { 1 });
         } else if length <= most / if is_reread { 64 } else { 1024 } {
             // Whole rows spare further passes, but short lines of a large array come from memory slowly.

@@ -12,6 +12,9 @@ use super::plan::{Feed, PACKED_ROWS, Plan};
 use super::{Job, SEGMENT};
 use crate::simd::LINE_BYTES;
 
+/// The processor prefetches by itself only within one of these.
+const PAGE_BYTES: usize = 4096;
+
 /// A rectangle of one matrix of outputs.
 #[derive(Clone, Copy)]
 pub(super) struct Block {
@@ -132,7 +135,9 @@ impl<'a, E: Stored> Worker<'a, E> {
 
         let prefetch = (feed == Feed::Packed && ends_segment) || (feed == Feed::Columns && b_is_far);
         // The strips of a streamed block share the fetching of the next step's rows.
-        let fetches_b = feed == Feed::Rows && b_is_far && block.rows > 1 && self.plan.depth < SEGMENT;
+        let has_short_rows = block.columns * size_of::<E>() < PAGE_BYTES;
+        let fetches_b =
+            feed == Feed::Rows && b_is_far && (block.rows > 1 || has_short_rows) && self.plan.depth < SEGMENT;
         let share = if fetches_b { depth.div_ceil(block.rows.div_ceil(TILE_ROWS)) } else { 0 };
         let multiply = if matches!(feed, Feed::Packed | Feed::Rows) { multiply_by_rows } else { multiply_by_columns };
 

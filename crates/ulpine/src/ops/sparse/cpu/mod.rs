@@ -14,10 +14,7 @@ use crate::array::RawArray;
 use crate::expr::cpu::{Runs, conversion};
 use crate::ops::copy::copy_raw;
 use crate::ops::indices::elements;
-use crate::simd::{
-    LINE_BYTES, Level, STREAMED_BYTES, finish_streaming, load, load_first, on_level, prefetch, prefetch_into,
-    store_first, stream_line,
-};
+use crate::simd::{LINE_BYTES, Level, load, load_first, on_level, prefetch, prefetch_into, store_first};
 use crate::threads::Threads;
 use crate::{DType, Result};
 
@@ -103,8 +100,6 @@ struct Sum<'a, T> {
     out: Dense,
     width: usize,
     scaling: Scaling<T>,
-    /// Whether `out` is only written, in whole cache lines, and is too large for the caches.
-    streams: bool,
 }
 
 /// Ranges of rows that have about equally many entries and rows.
@@ -136,7 +131,7 @@ impl<T: Real> Sum<'_, T> {
         let longest = huge.clamp(SEGMENT as usize, (SEGMENT * SEGMENT) as usize);
         let (level, set_aside) = (Level::new(), std::sync::Mutex::new(Vec::new()));
         threads.for_each(shares(self.offsets, threads), |share| {
-            let (mut long, x) = (Vec::new(), self.x);
+            let mut long = Vec::new();
             let mut is_ours = |row: usize, len: usize| {
                 let is_long = len > longest;
                 if is_long {
@@ -144,29 +139,31 @@ impl<T: Real> Sum<'_, T> {
                 }
                 !is_long && (len > 0 || self.values.is_some())
             };
-            on_level!(level, simd => match (self.width, self.indices, self.values) {
-                (1, Some(indices), Some(values)) if self.x.stride == 1 => self.dot_rows(share, &mut is_ours, |entry, sum| {
-                    // SAFETY: the promise that comes with a `Sum`, whose offsets are within its entries.
-                    unsafe { values.get_unchecked(entry).fma(*(x.address as *const T).add(*indices.get_unchecked(entry) as usize), sum) }
-                }),
-                (1, ..) => self.dot_rows(share, &mut is_ours, |entry, sum| {
-                    let (value, x) = self.term(entry);
-                    // SAFETY: the promise that comes with a `Sum`.
-                    value.fma(unsafe { *x }, sum)
-                }),
-                (_, Some(indices), Some(values)) => self.wide_rows(simd, share, &mut is_ours, #[inline(always)] move |entry| {
-                    // SAFETY: the offsets were checked against the number of entries.
-                    unsafe { (*values.get_unchecked(entry), x.row::<T>(*indices.get_unchecked(entry) as usize).cast_const()) }
-                }),
-                _ => self.wide_rows(simd, share, &mut is_ours, #[inline(always)] |entry| self.term(entry)),
-            });
-            finish_streaming();
+            on_level!(level, simd => self.finish_rows(simd, share, &mut is_ours));
             // A row that failed here is tried again below, where the error can be returned.
             long.retain(|row| self.entries(*row).len() > huge || self.long_row(*row, false).is_err());
             set_aside.lock().unwrap_or_else(std::sync::PoisonError::into_inner).extend(long);
         });
         let set_aside = set_aside.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner);
         set_aside.into_iter().try_for_each(|row| self.long_row(row, may_share))
+    }
+
+    /// Finishes those `rows` that are ours. A matrix's own terms get loops that ask nothing about their kind.
+    #[inline(always)]
+    fn finish_rows<S: Simd>(&self, simd: S, rows: Range<usize>, is_ours: &mut impl FnMut(usize, usize) -> bool) {
+        let (indices, values, x) = (self.indices.unwrap_or_default(), self.values.unwrap_or_default(), self.x);
+        let weighted = |x: Dense| {
+            // SAFETY: the offsets were checked against the number of entries.
+            move |entry: usize| unsafe {
+                (*values.get_unchecked(entry), x.row::<T>(*indices.get_unchecked(entry) as usize).cast_const())
+            }
+        };
+        match (self.width, self.indices.is_some() && self.values.is_some()) {
+            (1, true) if x.stride == 1 => self.dot_rows(rows, is_ours, weighted(Dense { stride: 1, ..x })),
+            (1, _) => self.dot_rows(rows, is_ours, |entry| self.term(entry)),
+            (_, true) => self.wide_rows(simd, rows, is_ours, weighted(x)),
+            _ => self.wide_rows(simd, rows, is_ours, |entry| self.term(entry)),
+        }
     }
 
     #[inline(always)]
@@ -182,8 +179,7 @@ impl<T: Real> Sum<'_, T> {
         let count = offsets.len() - 1;
         let dtype = if size_of::<T>() == 8 { DType::F64 } else { DType::F32 };
         let slots = RawArray::uninit(&crate::Device::cpu(), dtype, &[count, self.width])?;
-        Sum { offsets: &offsets, out: Dense::of(&slots), scaling: Scaling(T::ONE, T::ZERO), streams: false, ..*self }
-            .run(may_share)?;
+        Sum { offsets: &offsets, out: Dense::of(&slots), scaling: Scaling(T::ONE, T::ZERO), ..*self }.run(may_share)?;
         let out = Dense { address: self.out.row::<T>(row) as u64, ..self.out };
         Sum { offsets: &[0, count as u32], indices: None, values: None, x: Dense::of(&slots), out, ..*self }.run(false)
     }
@@ -211,24 +207,23 @@ impl<T: Real> Sum<'_, T> {
         }
     }
 
-    /// Finishes those `rows` of one column that are ours, which have at most [`SEGMENT`] segments. `step` takes a chain
-    /// past an entry.
+    /// Finishes those `rows` of one column that are ours, which have at most [`SEGMENT`] segments.
     #[inline(always)]
     fn dot_rows(
         &self,
         rows: Range<usize>,
         is_ours: &mut impl FnMut(usize, usize) -> bool,
-        step: impl Fn(usize, T) -> T,
+        term: impl Fn(usize) -> (T, *const T),
     ) {
         const LONGEST: usize = SEGMENT as usize;
-        let (sum, mut row) = (*self, rows.start);
+        let (sum, mut row, fewest) = (*self, rows.start, usize::from(self.values.is_none()));
         // SAFETY: the promise that comes with a `Sum`; each row has one thread.
         let store = |row: usize, total: T| unsafe { sum.scaling.store(sum.out.row(row), total) };
         while row < rows.end {
             let entries = sum.entries(row);
-            if entries.len().wrapping_sub(1) < LONG_CHAIN {
+            if (fewest..=LONG_CHAIN).contains(&entries.len()) {
                 sum.fetch(entries.start..entries.start + 1);
-                store(row, chain(entries, T::ZERO, &step));
+                store(row, chain(entries, T::ZERO, &term));
             } else if is_ours(row, entries.len()) {
                 let next = if row + 1 < rows.end { sum.entries(row + 1) } else { 0..0 };
                 if entries.len() > LONGEST {
@@ -236,19 +231,19 @@ impl<T: Real> Sum<'_, T> {
                     while first < entries.end {
                         let [middle, end] = [1, 2].map(|segments| entries.end.min(first + segments * LONGEST));
                         sum.fetch(first..end);
-                        let [left, right] = chains([first..middle, middle..end], &step);
+                        let [left, right] = chains([first..middle, middle..end], &term);
                         (total, first) = (total + left + right, end);
                     }
                     store(row, total);
                 } else if (LONG_CHAIN..=LONGEST).contains(&next.len()) {
                     sum.fetch(entries.start..next.end);
-                    let [this, next] = chains([entries, next], &step);
+                    let [this, next] = chains([entries, next], &term);
                     store(row, this);
                     row += 1;
                     store(row, next);
                 } else {
                     sum.fetch(entries.clone());
-                    store(row, chain(entries, T::ZERO, &step));
+                    store(row, chain(entries, T::ZERO, &term));
                 }
             }
             row += 1;
@@ -347,48 +342,47 @@ impl<T: Real> Sum<'_, T> {
                 first = end;
             }
             let out = self.out.row::<T>(row).add(column);
-            for (vector, sum) in sums.iter_mut().enumerate() {
-                *sum = match beta == T::ZERO {
-                    true => splat(alpha) * *sum,
+            for (vector, sum) in sums.into_iter().enumerate() {
+                let result = match beta == T::ZERO {
+                    true => splat(alpha) * sum,
                     false => {
                         let old: T::Native<S> = load_first(simd, out.add(vector * lanes), left(vector));
-                        splat(alpha).mul_add_precise(*sum, splat(beta) * old)
+                        splat(alpha).mul_add_precise(sum, splat(beta) * old)
                     }
                 };
-            }
-            if self.streams && size_of_val(&sums) >= LINE_BYTES {
-                for at in (0..size_of_val(&sums) / LINE_BYTES).map(|line| line * LINE_BYTES) {
-                    stream_line(simd, out.cast::<u8>().add(at), sums.as_ptr().cast::<u8>().add(at));
-                }
-            } else {
-                for (vector, sum) in sums.into_iter().enumerate() {
-                    store_first(sum, out.add(vector * lanes), left(vector));
-                }
+                store_first(result, out.add(vector * lanes), left(vector));
             }
         }
         VECTORS
     }
 }
 
+/// Takes a chain past a term of a [`Sum`].
 #[inline(always)]
-fn chain<T: Real>(entries: Range<usize>, mut sum: T, step: impl Fn(usize, T) -> T) -> T {
+fn step<T: Real>((value, x): (T, *const T), sum: T) -> T {
+    // SAFETY: the promise that comes with a `Sum`.
+    value.fma(unsafe { *x }, sum)
+}
+
+#[inline(always)]
+fn chain<T: Real>(entries: Range<usize>, mut sum: T, term: impl Fn(usize) -> (T, *const T)) -> T {
     for entry in entries {
-        sum = step(entry, sum);
+        sum = step(term(entry), sum);
     }
     sum
 }
 
 /// Several chains from zero, side by side as far as the shortest goes.
 #[inline(always)]
-fn chains<T: Real>(entries: [Range<usize>; CHAINS], step: impl Fn(usize, T) -> T) -> [T; CHAINS] {
+fn chains<T: Real>(entries: [Range<usize>; CHAINS], term: impl Fn(usize) -> (T, *const T)) -> [T; CHAINS] {
     let (mut sums, common) = ([T::ZERO; CHAINS], entries.iter().map(Range::len).min().unwrap_or(0));
     for done in 0..common {
         for (sum, entries) in sums.iter_mut().zip(&entries) {
-            *sum = step(entries.start + done, *sum);
+            *sum = step(term(entries.start + done), *sum);
         }
     }
     for (sum, entries) in sums.iter_mut().zip(&entries) {
-        *sum = chain(entries.start + common..entries.end, *sum, &step);
+        *sum = chain(entries.start + common..entries.end, *sum, &term);
     }
     sums
 }
@@ -412,19 +406,13 @@ fn converted(array: &RawArray, dtype: DType) -> Result<RawArray> {
 
 pub(super) fn sum_rows(rows: &Rows, job: &Gathered) -> Result<()> {
     fn typed<T: Real>(rows: &Rows, job: &Gathered) -> Result<()> {
-        let (out, width) = (Dense::of(job.out), job.out.shape()[1]);
-        let bytes = [out.address as usize, out.stride.unsigned_abs() * size_of::<T>(), width * size_of::<T>()];
-        let is_in_lines = bytes.iter().all(|bytes| bytes.is_multiple_of(LINE_BYTES));
         let sum = Sum {
-            streams: T::rounded(job.beta) == T::ZERO
-                && is_in_lines
-                && job.out.layout.len() * size_of::<T>() >= STREAMED_BYTES,
             offsets: elements(&rows.offsets),
             indices: (job.terms != Terms::Consecutive).then(|| elements(&rows.indices)),
             values: job.values.map(elements),
             x: Dense::of(job.x),
-            out,
-            width,
+            out: Dense::of(job.out),
+            width: job.out.shape()[1],
             scaling: Scaling(T::rounded(job.alpha), T::rounded(job.beta)),
         };
         sum.run(true)

@@ -38,6 +38,26 @@ unsafe fn next_start<S: Simd, V: SimdBase<S>>(open: &mut Open<V>, number: usize,
     start + total
 }
 
+/// Each lane's start plus the lanes before it, and in every lane the total.
+#[inline(always)]
+fn scan_vector<S: Simd, V: SimdBase<S>>(simd: S, values: V, start: V) -> [V; 2] {
+    // Going up, every lane gets its subtree's total. Going down, a right child starts after its sibling.
+    let (mut siblings, mut before, mut total) = ([values; 4], start, values);
+    for (level, sibling) in siblings.iter_mut().enumerate().take(V::LEN.ilog2() as usize) {
+        *sibling = V::from_fn(
+            simd,
+            #[inline(always)]
+            |lane| total[lane ^ (1 << level)],
+        );
+        total += *sibling;
+    }
+    for level in (0..V::LEN.ilog2() as usize).rev() {
+        let is_right = V::Mask::from_bitmask(simd, [0xaaaa, 0xcccc, 0xf0f0, 0xff00][level]);
+        before = is_right.select(before + siblings[level], before);
+    }
+    [before, total]
+}
+
 #[inline(always)]
 unsafe fn scan_along<S: Simd, T: Lane>(simd: S, forest: &Forest, out: Grid, starts: Grid) {
     let ([rows, len], lanes) = (forest.size, <T::Vector<S>>::LEN);
@@ -47,27 +67,24 @@ unsafe fn scan_along<S: Simd, T: Lane>(simd: S, forest: &Forest, out: Grid, star
         unsafe {
             let (from, to) = (forest.line::<T>(row), out.at(size_of::<T>(), [row, 0]).cast::<T>());
             let mut start = T::Vector::<S>::splat(simd, starts.at(size_of::<T>(), [row, 0]).cast::<T>().read());
-            for vector in 0..len.div_ceil(lanes) {
-                // Going up, every lane gets its subtree's total. Going down, a right child starts after its sibling.
-                let mut total: T::Vector<S> = load_first(simd, from.add(vector * lanes), len - vector * lanes);
-                let (mut siblings, mut before) = ([total; 4], start);
-                for (level, sibling) in siblings.iter_mut().enumerate().take(lanes.ilog2() as usize) {
-                    *sibling = T::Vector::<S>::from_fn(
-                        simd,
-                        #[inline(always)]
-                        |lane| total[lane ^ (1 << level)],
-                    );
-                    total += *sibling;
+            // The two levels above the vectors are written out, since the loop over the others is hard to predict.
+            for group in 0..len.div_ceil(4 * lanes) {
+                macro_rules! total_of {
+                    ($vector:literal from $start:expr) => {{
+                        let at = (4 * group + $vector) * lanes;
+                        let [before, total] = scan_vector(simd, load_first(simd, from.add(at), len - at), $start);
+                        store(before, to.add(at));
+                        if at + lanes >= len {
+                            break;
+                        }
+                        total
+                    }};
                 }
-                for level in (0..lanes.ilog2() as usize).rev() {
-                    let is_right = [0xaaaa, 0xcccc, 0xf0f0, 0xff00][level];
-                    let is_right = <T::Vector<S> as SimdBase<S>>::Mask::from_bitmask(simd, is_right);
-                    before = is_right.select(before + siblings[level], before);
-                }
-                store(before, to.add(vector * lanes));
-                if (vector + 1) * lanes < len {
-                    start = next_start(&mut open, vector, [start, total]);
-                }
+                let first = total_of!(0 from start);
+                let left = first + total_of!(1 from start + first);
+                let third = total_of!(2 from start + left);
+                let right = third + total_of!(3 from start + left + third);
+                start = next_start(&mut open, group, [start, left + right]);
             }
         }
     }
