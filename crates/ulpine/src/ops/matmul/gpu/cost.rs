@@ -202,7 +202,7 @@ impl Machine {
     }
 
     fn vectors(&self, strands: u32, request: &Request) -> f64 {
-        const START: f64 = 300.0;
+        const START: f64 = 1200.0;
         const SECOND_LAUNCH: f64 = 3100.0;
         /// On one multiprocessor: each byte of each output's line, each value of it that is read alone, and each strand.
         const EACH_BYTE: f64 = 0.014;

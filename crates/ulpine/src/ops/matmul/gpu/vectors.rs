@@ -35,7 +35,10 @@ fn run_len(dtype: DType) -> usize {
 /// The strands of each output.
 pub(super) fn strands(dtype: DType, extent: Extent) -> u32 {
     let filling = (THREADS_IN_ALL * run_len(dtype) / extent.outputs().max(1)).clamp(LEAST_STRANDS, MOST_STRANDS);
-    (1usize << filling.ilog2()).min(extent.k.div_ceil(4 * run_len(dtype)).next_power_of_two()) as u32
+    // A strand has about four runs, or eight if one block can then hold them all.
+    let runs = extent.k.div_ceil(run_len(dtype));
+    let most = if runs <= 8 * THREADS as usize { runs.div_ceil(4).min(THREADS as usize) } else { runs.div_ceil(4) };
+    (1usize << filling.ilog2()).min(most.next_power_of_two()) as u32
 }
 
 /// What a thread reads.
