@@ -13,12 +13,13 @@ def test_index_add_has_the_same_bits_planned_and_on_a_gpu():
     index, source, exact = np.arange(900) ** 2 % 7, random(900, 3), np.ones((7, 3))
     np.add.at(exact, index, 2 * source)
     results = [
-        up.index_add(np.ones((7, 3), np.float32), given, source, alpha=2, device=where)
+        up.index_add(np.ones((7, 3), np.float32), given, source, alpha=2, determinism=level, device=where)
         for where in (None, "sim:sm_90a")
-        for given in (index, up.IndexPlan(index, 7, device=where))
+        for given, level in ((index, "invariant"), (up.IndexPlan(index, 7, device=where), None))
     ]
     assert_close(results[0], exact)
     assert all(np.array_equal(result, results[0]) for result in results)
+    assert_close(up.index_add(np.ones((7, 3), np.float32), index, source, alpha=2, device="sim:sm_90a"), exact)
 
 
 def test_a_bad_index_is_named_and_nothing_is_written(device):
