@@ -104,7 +104,7 @@ impl TensorRun {
         let sums = take(match (self.layers, self.feed) {
             (Some(count), _) => Layers::bytes(count, product.dtype, batch * m * n),
             (None, Feed::Packed(_, shape, _)) if k > self.segment_steps * STEP as usize => {
-                shape.blocks(shape.tiles(batch, m, n), queue.info().multiprocessors) * shape.total_bytes()
+                shape.total_bytes(shape.tiles(batch, m, n), queue.info().multiprocessors)
             }
             _ => 0,
         });
@@ -166,6 +166,32 @@ impl TensorRun {
             }
             layers.iter().try_for_each(|layers| Merge::launch(queue, product, layers, guard.as_ref()))?;
             redo.iter().try_for_each(|redo| redo.launch(queue, product, &doubts))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::super::product::Matrices;
+    use super::super::layout::SEGMENT_STEPS;
+    use super::super::plan::TENSOR_SHAPES;
+    use super::*;
+    use crate::{DType, Device};
+
+    /// Every panel uses the memory that was taken for the first, which is the largest.
+    #[test]
+    fn a_smaller_panel_needs_no_more_scratch() {
+        let device = Device::open("sim:sm_90a").unwrap();
+        let (queue, dtype, k) = (device.queue().unwrap(), DType::F16, 2 * SEGMENT_STEPS * STEP as usize);
+        let a = Matrices { address: 0, batch_stride: 0, row_stride: k as i64, column_stride: 1 };
+        let (b, c, bias, tail) = (a.transposed(), a, None, None);
+        for shape in TENSOR_SHAPES {
+            let feed = Feed::Packed(Encoding::Native(dtype), shape, [Reading::AlongK; 2]);
+            let redo = RedoPlan { shape: FMA_SHAPES[0], nanoseconds: 0.0 };
+            let run = TensorRun { feed, segment_steps: SEGMENT_STEPS, layers: None, redo };
+            let product = |m| Product { dtype, batch: 1, m, n: 64, k, a, b, c, bias, alpha: 1.0, beta: 0.0, tail };
+            let bytes = Vec::from_iter((1..40).map(|groups| run.scratch_bytes(queue, &product(64 * groups), None)));
+            assert!(bytes.is_sorted(), "{shape}: {bytes:?}");
         }
     }
 }

@@ -62,9 +62,11 @@ impl TensorShape {
         tiles.div_ceil(tiles.div_ceil((multiprocessors * self.resident()) as usize).max(1))
     }
 
-    /// Scratch memory for each block's totals of finished segments.
-    pub(super) fn total_bytes(&self) -> usize {
-        (self.tile[0] * self.tile[1]) as usize * size_of::<f32>()
+    /// Scratch memory for the blocks' totals of finished segments. It is enough for any fewer tiles too, which may have
+    /// more [`blocks`](Self::blocks).
+    pub(super) fn total_bytes(&self, tiles: usize, multiprocessors: u32) -> usize {
+        let most_blocks = tiles.min((multiprocessors * self.resident()) as usize);
+        most_blocks * (self.tile[0] * self.tile[1]) as usize * size_of::<f32>()
     }
 }
 
