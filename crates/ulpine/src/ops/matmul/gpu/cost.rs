@@ -14,6 +14,7 @@ use super::merge::{Layers, Merge};
 use super::patches::SIDE;
 use super::plan::{Plan, Request};
 use super::tiling::{Engine, TensorShape};
+use super::vectors;
 use crate::device::Queue;
 use crate::{DType, Target};
 
@@ -213,14 +214,15 @@ impl Machine {
         const EACH_PASS: f64 = 0.7;
         let (Extent { m, n, k, .. }, size) = (request.extent, request.dtype.size() as f64);
         let (side, outputs) = (usize::from(n >= m), request.extent.outputs() as f64);
-        let (across, run) = (request.strided[side], 16.0 / size);
-        let is_wide = request.looks_aligned(side) && (!across || outputs * f64::from(strands) >= 16384.0 * run);
+        let (across, run) = (request.strided[side], vectors::run_len(request.dtype) as f64);
+        let is_large = vectors::is_large(request.dtype, request.extent.outputs(), strands);
+        let is_wide = request.looks_aligned(side) && (!across || is_large);
         let each = k as f64 * (size * EACH_BYTE + f64::from(!is_wide) * EACH_NARROW);
         let threads = outputs * f64::from(strands) / if across && is_wide { run } else { 1.0 };
-        let running = (threads / 512.0).ceil().min(self.multiprocessors);
+        let running = (threads / f64::from(vectors::THREADS)).ceil().min(self.multiprocessors);
         let busy = outputs * (each + f64::from(strands) * EACH_STRAND) / running;
         let passes = 1.0 + (m.min(n) as f64 - 1.0) * EACH_PASS * f64::from(m.max(n) as f64 * k as f64 * size > 8e6);
-        let launches_twice = strands > if across { 128 } else { 512 };
+        let launches_twice = strands > vectors::THREADS / if across { 4 } else { 1 };
         START
             + f64::from(launches_twice) * SECOND_LAUNCH
             + overlapped(busy, STREAMING * passes * streaming(request, size))

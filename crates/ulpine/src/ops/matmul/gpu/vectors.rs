@@ -18,7 +18,7 @@ use super::refined;
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
 
-const THREADS: u32 = 512;
+pub(super) const THREADS: u32 = 512;
 /// Enough to keep a card's memory busy.
 const THREADS_IN_ALL: usize = 1 << 16;
 /// With fewer, a strand's additions would outgrow the promise of `fp32`.
@@ -28,8 +28,13 @@ const MOST_STRANDS: usize = (THREADS * THREADS) as usize;
 /// 2^80. Smaller products cannot make a sum overflow, in any order.
 const HARMLESS: f32 = (1u128 << 80) as f32;
 
-fn run_len(dtype: DType) -> usize {
+pub(super) fn run_len(dtype: DType) -> usize {
     16 / dtype.size()
+}
+
+/// Whether threads may take several outputs each. On a small product, that would leave most of the card idle.
+pub(super) fn is_large(dtype: DType, outputs: usize, strands: u32) -> bool {
+    outputs.saturating_mul(strands as usize) >= THREADS_IN_ALL / 4 * run_len(dtype)
 }
 
 /// The strands of each output.
@@ -55,8 +60,7 @@ impl Source {
         let Product { dtype, batch, a, b, m, n, .. } = *product;
         let (along_k, run) = (b.transposed().runs_along_rows(), run_len(dtype));
         let is_wide = |rows: Matrices| rows.has_aligned_rows(dtype, run as u32);
-        // Threads that take several outputs each would leave most of the card idle on a small product.
-        let is_large = batch * m * n * strands as usize >= THREADS_IN_ALL / 4 * run;
+        let is_large = is_large(dtype, batch * m * n, strands);
         let wide = [
             is_wide(a),
             if along_k { is_wide(b.transposed()) } else { is_large && is_wide(b) && n.is_multiple_of(run) },
