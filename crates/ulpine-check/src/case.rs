@@ -5,6 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use ulpine::device::Queue;
 use ulpine::policy::Settings;
 use ulpine::{Determinism, Device, Error, Precision, Target};
 
@@ -97,12 +98,14 @@ pub struct Context {
     pub precision: Precision,
     /// The kernels to try.
     pub coverage: Coverage,
+    /// Whether to keep the inputs small, as on the simulator or under a race checker.
+    pub is_small: bool,
 }
 
 impl Context {
-    /// Whether the device is the simulator, which is too slow for large inputs.
+    /// Whether the device is the simulator.
     pub fn is_simulated(&self) -> bool {
-        self.device.name().starts_with("sim:")
+        self.device.queue().is_some_and(Queue::is_simulated)
     }
 }
 
@@ -159,6 +162,7 @@ pub struct Case {
     name: String,
     needs: Vec<Need>,
     precision: Precision,
+    is_small: bool,
     body: Body,
 }
 
@@ -168,8 +172,14 @@ impl Case {
         &self.name
     }
 
+    /// This case with the inputs that it has on the simulator, on any device.
+    pub fn small(self) -> Case {
+        Case { is_small: true, ..self }
+    }
+
     fn context(&self, device: &Device) -> Context {
-        Context { device: device.clone(), precision: self.precision, coverage: Coverage::default() }
+        let is_small = self.is_small || device.queue().is_some_and(Queue::is_simulated);
+        Context { device: device.clone(), precision: self.precision, coverage: Coverage::default(), is_small }
     }
 
     /// Why it cannot run on `device`, if it cannot.
@@ -236,7 +246,7 @@ impl Suite {
         let first = self.cases.len();
         for (test, body) in tests {
             let name = format!("{}.{test}", self.name);
-            self.cases.push(Case { name, needs: Vec::new(), precision: Precision::default(), body });
+            self.cases.push(Case { name, needs: Vec::new(), precision: Precision::default(), is_small: false, body });
         }
         Added { cases: &mut self.cases, first }
     }

@@ -36,6 +36,10 @@ pub(crate) struct Check {
     #[arg(long)]
     exhaustive: bool,
 
+    /// Give the cases the smaller inputs that they have on the simulator, for a slow device or a race checker
+    #[arg(long)]
+    small: bool,
+
     /// Write a JUnit XML report to this file
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
@@ -72,7 +76,8 @@ fn parse_shard(text: &str) -> std::result::Result<(usize, usize), &'static str> 
 
 impl Check {
     pub(crate) fn run(self, launcher: &[OsString]) -> Result {
-        let cases = ulpine_check::cases();
+        let cases =
+            Vec::from_iter(ulpine_check::cases().into_iter().map(|case| if self.small { case.small() } else { case }));
         if self.worker {
             return Ok(ulpine_check::serve(&cases)?);
         }
@@ -152,9 +157,10 @@ impl Check {
             [program, before @ ..] => (program.clone(), before),
             [] => (env::current_exe().map_err(|error| format!("cannot find this program: {error}"))?.into(), launcher),
         };
+        let own = ["check", "--worker"].into_iter().chain(self.small.then_some("--small"));
         Ok(Supervisor {
             program,
-            arguments: [before, &["check".into(), "--worker".into()]].concat(),
+            arguments: before.iter().cloned().chain(own.map(OsString::from)).collect(),
             device: device.name().into(),
             coverage: if self.exhaustive { Coverage::ALL } else { Coverage::Families },
             jobs: self.jobs.or_else(|| thread::available_parallelism().ok()).unwrap_or(NonZero::<usize>::MIN),

@@ -100,6 +100,12 @@ fn cards_are_described() -> Result<()> {
     assert_eq!((listed.model.as_str(), Some(listed.target)), ("Mock 0", Target::named("gfx942")));
     assert_eq!((listed.multiprocessors, listed.memory_bytes, listed.cache_bytes), (228, 8 << 30, 4 << 20));
     assert_eq!((unlisted.target.name, unlisted.target.lanes, unlisted.target.shared_bytes), ("gfx1030", 32, 64 << 10));
+    let few = Device::open("HIP:0, multiprocessors = 4")?;
+    assert_eq!((few.name(), few.queue().unwrap().info().multiprocessors), ("hip:0,multiprocessors=4", 4));
+    assert_eq!(Device::open("hip:0,multiprocessors=999")?.queue().unwrap().info().multiprocessors, 228);
+    for name in ["hip:0,multiprocessors=0", "hip:0,seed=4", "hip:0,"] {
+        assert!(Device::open(name).unwrap_err().to_string().contains("is not understood"));
+    }
     let error = Device::open("hip:2").unwrap_err().to_string();
     assert_eq!(error, "hip:2 was asked for, but this machine has 2 AMD GPUs");
     Ok(())

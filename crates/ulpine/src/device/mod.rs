@@ -22,7 +22,7 @@ pub(crate) use buffer::{Buffer, Use};
 pub use compiler::{Compiled, Compiler};
 use cuda::Cuda;
 pub use cuda::driver_version as cuda_driver_version;
-use driver::Card;
+use driver::{Card, CardName};
 use gpu::Gpu;
 pub use gpu::{GpuInfo, Grid};
 use hip::Hip;
@@ -55,20 +55,23 @@ impl Device {
     }
 
     /// Opens `cpu`, `cuda:N`, `hip:N` or `sim:TARGET`. A bare `cuda` or `hip` is number 0.
+    ///
+    /// With `cuda:N,multiprocessors=M`, work is dealt out as if the card had at most M, so that small inputs take the
+    /// paths of large ones. That is for testing, and is a device apart from `cuda:N`.
     pub fn open(name: &str) -> Result<Device> {
         let lowered = name.trim().to_ascii_lowercase();
         let unknown =
             || Error::Value(format!("device {name:?} is not understood; expected cpu, cuda:N, hip:N or sim:TARGET"));
-        let ordinal = |text: &str| text.parse::<u32>().map_err(|_| unknown());
+        let card = |text| CardName::parse(text).ok_or_else(unknown);
         match lowered.split_once(':').unwrap_or((&lowered, "0")) {
             _ if lowered == "cpu" => Ok(Device::cpu()),
-            ("cuda", number) => {
-                let number = ordinal(number)?;
-                Self::open_once(format!("cuda:{number}"), || Card::<Cuda>::open(number))
+            ("cuda", text) => {
+                let name = card(text)?;
+                Self::open_once(format!("cuda:{name}"), || Card::<Cuda>::open(name))
             }
-            ("hip", number) => {
-                let number = ordinal(number)?;
-                Self::open_once(format!("hip:{number}"), || Card::<Hip>::open(number))
+            ("hip", text) => {
+                let name = card(text)?;
+                Self::open_once(format!("hip:{name}"), || Card::<Hip>::open(name))
             }
             ("sim", text) => {
                 let name = sim::SimName::parse(text)?;

@@ -68,7 +68,7 @@ fn arguments<T: Real>(len: usize) -> [Vec<T>; 2] {
 }
 
 fn within<T: Real>(context: &Context, &(text, reference, ..): &Row, ulps: f64, least_normal: f64) -> Checked {
-    let [a, b] = arguments::<T>(if context.is_simulated() { 2000 } else { 200_000 });
+    let [a, b] = arguments::<T>(if context.is_small { 2000 } else { 200_000 });
     let found: Vec<T> = evaluate(text, &[(&context.device.upload(&a)?).into(), (&context.device.upload(&b)?).into()])?;
     let overflowing =
         |value: f64| if T::nearest(value).widened().is_infinite() { value * f64::INFINITY } else { value };

@@ -28,7 +28,7 @@ pub(super) fn declare(suite: &mut Suite) {
 /// Tensor cores start afresh every 8192 values of K.
 fn several_segments(context: &Context) -> Checked {
     let problem = inputs::problem(inputs::positive, [3, 5, 2 * 8192 + 77]);
-    if context.is_simulated() {
+    if context.is_small {
         // Each kernel would take many seconds.
         return problem.solve(&context.device, Determinism::Invariant).map(drop);
     }
@@ -36,7 +36,7 @@ fn several_segments(context: &Context) -> Checked {
 }
 
 fn realistic(context: &Context, &input: &Input) -> Checked {
-    let size = if context.is_simulated() { [40, 36, 320] } else { [40, 36, 4096] };
+    let size = if context.is_small { [40, 36, 320] } else { [40, 36, 4096] };
     small_error(context, &inputs::problem(input, size))
 }
 
@@ -54,7 +54,7 @@ fn small_error(context: &Context, problem: &Problem) -> Checked {
 
 fn crafted(context: &Context, &input: &Input) -> Checked {
     let problem = inputs::problem(input, [40, 36, 256]);
-    if !context.is_simulated() {
+    if !context.is_small {
         problem.repeated(700, 600).verify(context)?;
     }
     problem.verify(context).map(drop)
@@ -105,7 +105,7 @@ fn redone(context: &Context) -> Checked {
 }
 
 fn exact_selection(context: &Context, &from_rows: &bool) -> Checked {
-    let (side, random) = (if context.is_simulated() { 136 } else { 512 }, &mut Random::new(2));
+    let (side, random) = (if context.is_small { 136 } else { 512 }, &mut Random::new(2));
     let values: Array2<f32> = matrix(20, side, |_, _| random.normal() * power_of_two(random.integer(-130..=120)));
     let one_hot = (0..50).map(|_| random.below(side)).collect();
     for chosen in [(0..side).collect(), random.permutation(side), one_hot] {

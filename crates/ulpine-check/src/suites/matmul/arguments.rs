@@ -118,7 +118,7 @@ fn scratch_budget(context: &Context) -> Checked {
 
 /// A chain of products that hops between two streams, each reading what the other may still be writing.
 fn streams(context: &Context) -> Checked {
-    let [m, side] = if context.is_simulated() { [8, 128] } else { [1024, 1024] };
+    let [m, side] = if context.is_small { [8, 128] } else { [1024, 1024] };
     let problem = Problem::<f32>::normal(9, [m, side, side]);
     let call = Matmul::new().alpha(0.05).determinism(Determinism::Invariant);
     let chain = |streams: [ulpine::Device; 2]| -> Checked<Vec<f32>> {

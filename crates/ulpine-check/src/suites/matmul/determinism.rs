@@ -29,7 +29,7 @@ fn repeatable_runs(context: &Context, problem: &Problem) -> Checked<Vec<Run>> {
 
 /// An output has the same bits whichever rows and columns come with it, in whatever order and layout.
 fn invariant_to_position(context: &Context) -> Checked {
-    let [m, n, k] = if context.is_simulated() { [130, 40, 140] } else { [1000, 1000, 1000] };
+    let [m, n, k] = if context.is_small { [130, 40, 140] } else { [1000, 1000, 1000] };
     let whole = inputs::problem(inputs::partly_doubted, [40, 36, k]).repeated(m, n);
     let values = whole.solve(&context.device, Determinism::Invariant)?.values;
     let values = Array2::from_shape_fn((m, n), |(i, j)| values[i * n + j]);
@@ -68,7 +68,7 @@ fn invariant_to_batch(context: &Context) -> Checked {
 
 /// Other products run in between, so that scratch memory holds something else each time.
 fn repeats(context: &Context) -> Checked {
-    let (count, [m, n, k]) = if context.is_simulated() { (1, [20, 24, 260]) } else { (4, [300, 280, 3000]) };
+    let (count, [m, n, k]) = if context.is_small { (1, [20, 24, 260]) } else { (4, [300, 280, 3000]) };
     let problem = inputs::problem(inputs::partly_doubted, [20, 24, k]).repeated(m, n);
     let other = inputs::problem(inputs::non_finite, [24, 24, k]).repeated(m, n);
     let first = repeatable_runs(context, &problem)?;

@@ -18,7 +18,7 @@ pub(super) fn declare(suite: &mut Suite) {
 
 /// More tiles than there are multiprocessors, so that a block moves on to another, with ragged edges and redos.
 fn many_tiles(context: &Context) -> Checked {
-    let [m, n] = if context.device.queue().is_some() && !context.is_simulated() { [2200, 2100] } else { [260, 270] };
+    let [m, n] = if context.device.queue().is_some() && !context.is_small { [2200, 2100] } else { [260, 270] };
     inputs::problem(inputs::partly_doubted, [40, 36, 130]).repeated(m, n).verify(context).map(drop)
 }
 

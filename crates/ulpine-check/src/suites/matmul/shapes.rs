@@ -53,7 +53,7 @@ fn ragged(context: &Context, &size: &Size) -> Checked {
 }
 
 fn random_shapes(context: &Context) -> Checked {
-    let (count, largest) = if context.is_simulated() { (3, 8) } else { (24, 10) };
+    let (count, largest) = if context.is_small { (3, 8) } else { (24, 10) };
     let random = &mut Random::new(5);
     for seed in 0..count {
         let mut side = |least| {

@@ -4,6 +4,8 @@ mod api;
 mod pool;
 
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};
+use std::fmt;
+use std::num::NonZero;
 use std::ptr;
 use std::time::Duration;
 
@@ -50,6 +52,30 @@ pub(super) struct Card<C> {
     info: GpuInfo,
 }
 
+/// What follows `cuda:` or `hip:` in a device's name: `N[,multiprocessors=M]`.
+#[derive(Clone, Copy)]
+pub(super) struct CardName {
+    ordinal: u32,
+    multiprocessors: Option<NonZero<u32>>,
+}
+
+impl CardName {
+    pub(super) fn parse(text: &str) -> Option<CardName> {
+        let Some((ordinal, option)) = text.split_once(',') else {
+            return Some(CardName { ordinal: text.parse().ok()?, multiprocessors: None });
+        };
+        let (_, count) = option.split_once('=').filter(|(key, _)| key.trim() == "multiprocessors")?;
+        Some(CardName { ordinal: ordinal.trim().parse().ok()?, multiprocessors: Some(count.trim().parse().ok()?) })
+    }
+}
+
+impl fmt::Display for CardName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.ordinal)?;
+        self.multiprocessors.map_or(Ok(()), |count| write!(f, ",multiprocessors={count}"))
+    }
+}
+
 impl<C: Context> Card<C> {
     fn name(api: &Api, ordinal: u32) -> String {
         format!("{}:{ordinal}", api.brand.platform.to_ascii_lowercase())
@@ -60,7 +86,7 @@ impl<C: Context> Card<C> {
         C::start().into_iter().flat_map(|api| (0..api.device_count).map(|ordinal| Self::name(api, ordinal)))
     }
 
-    pub(super) fn open(ordinal: u32) -> Result<Box<dyn Gpu>> {
+    pub(super) fn open(CardName { ordinal, multiprocessors }: CardName) -> Result<Box<dyn Gpu>> {
         let api = C::start()?;
         let (name, count, maker) = (Self::name(api, ordinal), api.device_count, api.brand.maker);
         ensure!(ordinal < count, Unavailable, "{name} was asked for, but this machine has {count} {maker} GPUs");
@@ -75,7 +101,9 @@ impl<C: Context> Card<C> {
         let info = GpuInfo {
             model: CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy().into_owned(),
             target,
-            multiprocessors: api.attribute(device, C::MULTIPROCESSORS)?,
+            multiprocessors: api
+                .attribute(device, C::MULTIPROCESSORS)?
+                .min(multiprocessors.map_or(u32::MAX, NonZero::get)),
             memory_bytes: memory_bytes as u64,
             cache_bytes: api.attribute(device, C::CACHE_BYTES)?.into(),
         };
