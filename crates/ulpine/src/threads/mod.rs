@@ -1,6 +1,7 @@
 //! The threads that CPU operations run on.
 
 mod pool;
+mod seat;
 
 use std::cell::Cell;
 use std::env;
@@ -9,6 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use pool::Pool;
+use smallvec::SmallVec;
 
 use crate::{Error, Result};
 
@@ -70,7 +72,7 @@ pub(crate) struct Threads(usize);
 impl Threads {
     /// As many threads as are allowed and can each be given `grain` of the `work`, both in any one unit.
     ///
-    /// A grain should take about 15 microseconds, a few times what offering it to another thread costs.
+    /// A grain should take 5 to 15 microseconds, a few times what offering it to another thread costs.
     pub(crate) fn for_work(work: usize, grain: usize) -> Result<Self> {
         Ok(Self(thread_count()?.min(work / grain).max(1)))
     }
@@ -93,6 +95,28 @@ impl Threads {
         let tasks = Mutex::new(tasks.fuse());
         let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
         Pool::current().run(workers, &|worker| std::iter::from_fn(next).for_each(|task| run(worker, task)));
+    }
+
+    /// Hands out each number below `count` once. Each thread calls `run` once, with its own number and those that it gets.
+    ///
+    /// A thread starts on an even share, the same in every job, so that it finds the last job's data in its own cache. It
+    /// then helps with the others' shares.
+    pub(crate) fn share(self, count: usize, run: impl Fn(usize, &mut dyn Iterator<Item = usize>) + Sync) {
+        #[repr(align(128))]
+        struct Next(AtomicUsize);
+        let workers = self.0.min(count);
+        if workers <= 1 {
+            return run(0, &mut (0..count));
+        }
+        let start = |worker: usize| count / workers * worker + worker.min(count % workers);
+        let next: SmallVec<[Next; 4]> = (0..workers).map(|worker| Next(start(worker).into())).collect();
+        let rest_of = |owner: usize| {
+            let (next, end) = (&next[owner].0, start(owner + 1));
+            std::iter::from_fn(move || {
+                next.try_update(Ordering::Relaxed, Ordering::Relaxed, |number| (number < end).then(|| number + 1)).ok()
+            })
+        };
+        Pool::current().run(workers, &|worker| run(worker, &mut (worker..workers).chain(0..worker).flat_map(rest_of)));
     }
 }
 
@@ -132,6 +156,17 @@ mod tests {
         let mut runs = vec![0; 1000];
         Threads(3).for_each(runs.iter_mut(), |runs| *runs += 1);
         assert_eq!(runs, [1; 1000]);
+    }
+
+    #[test]
+    fn every_number_is_handed_out_once() {
+        for (threads, count) in [(3, 0), (3, 2), (1, 5), (3, 1000), (7, 12)] {
+            let seen = Mutex::new(Vec::new());
+            Threads(threads).share(count, |_, numbers| numbers.for_each(|number| seen.lock().unwrap().push(number)));
+            let mut seen = seen.into_inner().unwrap();
+            seen.sort_unstable();
+            assert_eq!(seen, (0..count).collect::<Vec<_>>());
+        }
     }
 
     #[test]

@@ -11,8 +11,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::seat::{Seat, current_core};
+
 /// How long a thread polls before it sleeps. Being woken takes as long as a small job, and jobs come in runs.
 const POLL: Duration = Duration::from_micros(200);
+/// For this much of that time a helper keeps its core. Once another thread has it, the next job waits for that to yield.
+const SPIN: Duration = Duration::from_micros(15);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -38,14 +42,16 @@ pub(super) struct Pool {
     board: Mutex<Board>,
     /// How many offers there are, for helpers to poll.
     offered: AtomicUsize,
+    /// Where the last job was offered from.
+    caller_core: AtomicUsize,
     alarm: Condvar,
 }
 
-/// Whether `is_ready` came true soon, with a `pause` between tries.
-fn poll(pause: fn(), is_ready: impl Fn() -> bool) -> bool {
+/// Whether `is_ready` came true within `limit`, with a `pause` between tries.
+fn poll(limit: Duration, mut pause: impl FnMut(), is_ready: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !is_ready() {
-        if start.elapsed() > POLL {
+        if start.elapsed() > limit {
             return false;
         }
         pause();
@@ -86,6 +92,7 @@ impl Pool {
             caller: thread::current(),
             panic: Mutex::new(None),
         });
+        self.caller_core.store(current_core(), Ordering::Relaxed);
         let mut board = self.board();
         // Where the system refuses more threads, there are just fewer.
         while board.helpers < workers - 1
@@ -112,7 +119,7 @@ impl Pool {
         drop(board);
         let is_finished = || job.unfinished.load(Ordering::Acquire) == 0;
         // Yielding here would hand a whole time slice to any other busy program.
-        while !poll(std::hint::spin_loop, is_finished) {
+        while !poll(POLL, std::hint::spin_loop, is_finished) {
             thread::park();
         }
         if let Some(panic) = job.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {
@@ -121,17 +128,26 @@ impl Pool {
     }
 
     fn help(&self) {
+        let mut seat = Seat::default();
+        let mut step_aside = || seat.leave(self.caller_core.load(Ordering::Relaxed));
+        let is_offered = || self.offered.load(Ordering::Relaxed) > 0;
         loop {
-            let is_wanted = poll(thread::yield_now, || self.offered.load(Ordering::Relaxed) > 0);
+            let give_way = || {
+                thread::yield_now();
+                step_aside();
+            };
+            let is_wanted = poll(SPIN, std::hint::spin_loop, is_offered) || poll(POLL - SPIN, give_way, is_offered);
             let mut board = self.board();
             if !is_wanted && board.offers.is_empty() {
                 board.asleep += 1;
                 board = self.alarm.wait(board).unwrap_or_else(PoisonError::into_inner);
                 board.asleep -= 1;
             }
-            let Some((job, worker)) = board.offers.pop_front() else { continue };
+            let offer = board.offers.pop_front();
             self.offered.store(board.offers.len(), Ordering::Relaxed);
             drop(board);
+            step_aside();
+            let Some((job, worker)) = offer else { continue };
             job.work_as(worker);
             if job.unfinished.fetch_sub(1, Ordering::Release) == 1 {
                 job.caller.unpark();

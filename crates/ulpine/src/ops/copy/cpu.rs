@@ -9,7 +9,7 @@ use crate::simd::{Level, STREAMED_BYTES, finish_streaming, stream};
 use crate::threads::Threads;
 
 /// Bytes that repay waking a thread, and that a thread takes at a time.
-const GRAIN: usize = 512 << 10;
+const GRAIN: usize = 128 << 10;
 /// The side of a transposed block, in elements. Its rows' pages all stay in the TLB.
 const SIDE: usize = 256;
 /// In a shorter run of bytes, too few cache lines are whole for streaming to pay.
@@ -40,7 +40,7 @@ pub(super) unsafe fn copy_on(level: Level, threads: Threads, plan: &Plan) {
 
     let streams = inner.is_contiguous() && width * element >= STREAMED_RUN && plan.bytes() >= STREAMED_BYTES;
 
-    threads.for_each((0..blocks).step_by(share), |first| {
+    let copy_blocks = |first: usize| {
         let mut odometer = Odometer::at(&digits, first);
         for _ in first..usize::min(blocks, first + share) {
             let grid = |address: u64, offset: i64, strides: [i64; 2]| Grid {
@@ -62,6 +62,9 @@ pub(super) unsafe fn copy_on(level: Level, threads: Threads, plan: &Plan) {
             }
             odometer.advance(&digits);
         }
+    };
+    threads.share(usize::div_ceil(blocks, share), |_, numbers| {
+        numbers.for_each(|number| copy_blocks(number * share));
         finish_streaming();
     });
 }

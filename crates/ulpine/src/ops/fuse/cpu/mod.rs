@@ -21,7 +21,7 @@ use crate::simd::LINE_BYTES;
 use crate::threads::Threads;
 
 /// Elements times a script's weight that are worth a thread.
-const GRAIN: usize = 1 << 21;
+const GRAIN: usize = 1 << 18;
 
 pub(super) struct Interpreter<'a> {
     pub scalars: &'a [u64],
@@ -53,15 +53,13 @@ impl Engine for Interpreter<'_> {
         let threads = Threads::for_work(total.min(tile.elements.saturating_mul(script.weight) / GRAIN), 1)?;
         let room = Machine::room(script, tile);
 
-        // Long tasks keep threads off each other's pages, and several for each thread even out their speeds.
-        let task = total.div_ceil(if threads.count() > 1 { 8 * threads.count() } else { 1 }).max(1);
         with_scratch(threads.count() * room, |rooms: *mut u8| {
             let rooms = rooms.expose_provenance();
-            threads.for_each_on_worker((0..total).step_by(task), |worker, first| {
-                // SAFETY: no other running task has this room, and pieces do not meet. The rest is the caller's promise.
+            threads.share(total, |worker, numbers| {
+                // SAFETY: no other thread has this room, and pieces do not meet. The rest is the caller's promise.
                 unsafe {
                     Machine::new(script, geometry, self.scalars, tile, (rooms + worker * room) as *mut u8)
-                        .run(tile.numbered(first..total.min(first + task)));
+                        .run(tile.numbered(numbers));
                 }
             });
         })

@@ -1,7 +1,5 @@
 //! How a geometry is cut into pieces, and where those lie in its arrays.
 
-use std::ops::Range;
-
 use crate::expr::program::{Action, Extent, Program};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
 
@@ -106,7 +104,7 @@ impl Tile {
     }
 
     /// The pieces of these numbers, which run through memory in order.
-    pub(super) fn numbered(&self, numbers: Range<usize>) -> impl Iterator<Item = Piece> {
+    pub(super) fn numbered(&self, numbers: impl Iterator<Item = usize>) -> impl Iterator<Item = Piece> {
         let (bands, segments) = (self.period.div_ceil(self.size[ROWS]), self.segments());
         numbers.map(move |number| {
             let (periods, number) = (number / (bands * segments), number % (bands * segments));
