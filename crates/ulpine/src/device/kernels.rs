@@ -24,9 +24,9 @@ pub trait KernelSpec: Clone + Eq + Hash + Send + Sync + 'static {
 /// The arguments of a launch, in the order in which the kernel declared its parameters.
 #[derive(Debug, Default)]
 pub struct Args {
-    bits: SmallVec<[u64; 48]>,
+    bits: SmallVec<[u64; 64]>,
     /// `None` for a pointer.
-    dtypes: SmallVec<[Option<DType>; 48]>,
+    dtypes: SmallVec<[Option<DType>; 64]>,
 }
 
 // A derived one would copy the entries one at a time.

@@ -6,6 +6,7 @@ use ulpine_kernel::prelude::*;
 use super::kernel::TileKernel;
 use super::tile::{Tile, is_one_access, keeps_vectors_whole};
 use crate::device::Args;
+use crate::ops::divisor::Reciprocal;
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, ROWS};
 
 /// A position or an offset: an `i32`, or an `i64` in a wide kernel.
@@ -87,24 +88,20 @@ impl Addressing {
     }
 }
 
-/// A number that positions are divided by. Below 2^31 that is a multiplication and a shift (Granlund and Montgomery).
+/// A number that positions are divided by.
 #[derive(Clone, Copy)]
 struct Divisor {
     value: Index,
-    multiplier: Val<u32>,
-    shift: Val<u32>,
+    reciprocal: Reciprocal,
 }
 
 impl Divisor {
     fn declare(dtype: DType) -> Divisor {
-        Divisor { value: param_of("divisor", dtype), multiplier: param("multiplier"), shift: param("shift") }
+        Divisor { value: param_of("divisor", dtype), reciprocal: Reciprocal::declare() }
     }
 
     fn pass(args: &mut Args, dtype: DType, value: usize) {
-        let small = value.clamp(1, 1 << 31) as u64;
-        let shift = small.next_power_of_two().ilog2();
-        let multiplier = (((1 << shift) - small) << 32) / small + 1;
-        pass_index(args, dtype, value as i64).value(multiplier as u32).value(shift);
+        Reciprocal::push(value, pass_index(args, dtype, value as i64));
     }
 
     /// The quotient and the remainder.
@@ -112,8 +109,7 @@ impl Divisor {
         let quotient = if index.dtype() == DType::I64 {
             index / self.value
         } else {
-            let index = index.cast::<u32>();
-            ((index.mul_high(self.multiplier) + index) >> self.shift).cast_to(DType::I32)
+            self.reciprocal.times(index.cast()).cast_to(DType::I32)
         };
         [quotient, index - quotient * self.value]
     }

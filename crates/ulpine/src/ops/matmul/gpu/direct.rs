@@ -13,11 +13,12 @@ use ulpine_kernel::prelude::*;
 
 use super::super::product::Product;
 use super::epilogue::{Epilogue, EpilogueSpec};
+use super::grid::{TileGrid, TilePlace};
 use super::guard::{Guard, GuardBuffers, Line};
 use super::hopper::{first_place, write_slice};
 use super::layout::{BLOCK_BYTES, CORE, CORE_BYTES, GROUP, STEP};
 use super::merge::Layers;
-use super::params::{Lines, Operands, TilePlace, extreme};
+use super::params::{Lines, Operands, extreme};
 use super::slices::{SLICE_LEN, WarpSums};
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
@@ -100,7 +101,8 @@ impl Direct {
         let written = layers.map_or(*product, |layers| layers.as_output(product));
         let mut args = Args::new();
         Operands::push(product, &mut args);
-        args.value(product.batch as u32).value(segment_steps as u32);
+        let tiles = TileGrid::push(shape.tile, product, written.batch, &mut args);
+        args.value(segment_steps as u32);
         Epilogue::push(&written, &mut args);
         Guard::push(guard, &mut args);
         let kernel = Direct {
@@ -109,7 +111,7 @@ impl Direct {
             apart: layers.is_some(),
             epilogue: EpilogueSpec::of(&written),
         };
-        let blocks = shape.tiles(written.batch, product.m, product.n).min(queue.info().multiprocessors as usize);
+        let blocks = tiles.min(queue.info().multiprocessors as usize);
         // SAFETY: the caller's promise; the kernel clamps what it reads and checks what it writes.
         unsafe {
             if !kernel.apart {
@@ -124,7 +126,7 @@ impl Direct {
 struct Pipeline<'a> {
     spec: &'a Direct,
     operands: Operands,
-    products: Val<u32>,
+    grid: TileGrid,
     segment_steps: Val<u32>,
     epilogue: Epilogue,
     guard: Guard,
@@ -137,6 +139,7 @@ struct Pipeline<'a> {
 /// The tile that a block is working on.
 struct Work {
     layer: Val<u32>,
+    batch: Val<u32>,
     corner: [Val<u32>; 2],
     first_step: Val<u32>,
     steps: Val<u32>,
@@ -152,7 +155,7 @@ impl KernelSpec for Direct {
             let pipeline = Pipeline {
                 spec: self,
                 operands: Operands::declare(DType::F32),
-                products: param("products"),
+                grid: TileGrid::declare(self.shape.tile),
                 segment_steps: param("segment_steps"),
                 epilogue: Epilogue::declare(self.epilogue),
                 guard: Guard::declare_unscaled(),
@@ -168,8 +171,8 @@ impl KernelSpec for Direct {
             let marks = range(thread_index(), MARKED_TILES * self.shape.lines()).step_by((1 + LOADERS) * WARPGROUP);
             marks.run(|i| pipeline.marks.at(i).store(0));
             sync_block();
-            await_previous_kernel();
             release_next_kernel();
+            await_previous_kernel();
             if self.apart {
                 when((block_index() | thread_index()).eq(0), || pipeline.guard.clear_count());
             }
@@ -195,14 +198,20 @@ fn has_marked(values: &[Val<f32>]) -> Val<bool> {
 
 impl Pipeline<'_> {
     fn for_each_tile(&self, work: impl FnOnce(&Work)) {
-        let (tile, all_steps) = (self.spec.shape.tile, self.operands.k.cast::<u32>().div_ceil(STEP));
-        let (rows, columns) = (self.epilogue.m.div_ceil(tile[0]), self.epilogue.n.div_ceil(tile[1]));
+        let all_steps = self.operands.k.cast::<u32>().div_ceil(STEP);
         let (earlier_steps, turn) = (Var::new(0u32), Var::new(1u32));
-        range(block_index(), self.epilogue.batch * rows * columns).step_by(grid_blocks()).run(|index| {
-            let TilePlace { layer, row, column } = TilePlace::of(index, rows, columns, 16);
-            let (corner, first_step) = ([row * tile[0], column * tile[1]], layer / self.products * self.segment_steps);
+        self.grid.for_each(|TilePlace { layer, batch, segment, corner }, _| {
+            let first_step = segment * self.segment_steps;
             let steps = (all_steps - first_step).min(self.segment_steps);
-            work(&Work { layer, corner, first_step, steps, earlier_steps: earlier_steps.get(), turn: turn.get() });
+            work(&Work {
+                layer,
+                batch,
+                corner,
+                first_step,
+                steps,
+                earlier_steps: earlier_steps.get(),
+                turn: turn.get(),
+            });
             earlier_steps.update(|earlier| earlier + steps);
             turn.update(|turn| turn + 1);
         });
@@ -235,12 +244,11 @@ impl Pipeline<'_> {
 
     fn load(&self, loader: Val<u32>) {
         self.for_each_tile(|work| {
-            let batch = work.layer % self.products;
             range((work.earlier_steps + loader) % LOADERS, work.steps).step_by(LOADERS).run(|step| {
                 let sides = [(0, self.operands.a, self.epilogue.m), (1, self.operands.b, self.epilogue.n)];
                 let first_k = ((work.first_step + step) * STEP).cast::<i64>();
                 let values = sides.map(|(side, operand, lines)| {
-                    let corner = operand.at(batch, work.corner[side], first_k).cast_pointer();
+                    let corner = operand.at(work.batch, work.corner[side], first_k).cast_pointer();
                     self.read(side, &operand, corner, lines - 1 - work.corner[side], (self.operands.k - first_k).cast())
                 });
                 self.empty.at(loader).wait(((work.earlier_steps + step) / LOADERS + 1) % 2);

@@ -162,9 +162,14 @@ impl Epilogue {
         Corner { c: moved(self.c), terms: self.terms.iter().map(|&(term, kind)| (moved(term), kind)).collect() }
     }
 
-    /// Finishes and stores all of a fragment that lies inside C. Runs of more than one need C to be aligned.
-    pub(super) fn store_whole(&self, corner: &Corner, fragment: &Fragment) {
-        self.store_runs(corner, fragment, fragment.run.min(vector_width(self.spec.dtype) as usize), None);
+    /// Finishes and stores a fragment's runs, each of which lies wholly inside C or wholly outside. Runs of more than one
+    /// need C to be aligned.
+    pub(super) fn store_whole_runs(&self, corner: &Corner, fragment: &Fragment) {
+        self.store_runs(corner, fragment, self.widest_run(fragment), Some(&[]));
+    }
+
+    fn widest_run(&self, fragment: &Fragment) -> usize {
+        fragment.run.min(vector_width(self.spec.dtype) as usize)
     }
 
     /// Finishes and stores the fragment's outputs that lie inside C, except those whose bits are set in `skipped`,
@@ -182,7 +187,7 @@ impl Epilogue {
         };
         if_else(
             if fragment.run > 1 { whole & self.c_aligned } else { whole },
-            || self.store_whole(&corner(), fragment),
+            || self.store_runs(&corner(), fragment, self.widest_run(fragment), None),
             with_checks,
         );
     }
@@ -213,7 +218,7 @@ impl Epilogue {
         });
     }
 
-    /// With `checked`, which is as `skipped` above, each output is checked by itself; without, all are stored.
+    /// With `checked`, which is as `skipped` above, each run is checked by its first output; without, all are stored.
     fn store_runs(&self, corner: &Corner, fragment: &Fragment, run: usize, checked: Option<&[Val<u32>]>) {
         let Fragment { row, column, ref row_offsets, ref column_offsets, .. } = *fragment;
         let zero = constant_of(self.spec.dtype, 0);

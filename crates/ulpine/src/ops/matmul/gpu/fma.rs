@@ -6,8 +6,9 @@ use super::super::SEGMENT;
 use super::super::product::Product;
 use super::epilogue::{Epilogue, EpilogueSpec, Fragment};
 use super::fma_tile::{FmaShape, FmaTile};
+use super::grid::TileGrid;
 use super::merge::Layers;
-use super::params::{Operands, TilePlace};
+use super::params::Operands;
 use super::refined;
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
@@ -47,11 +48,11 @@ impl Fma {
         };
         let mut args = Args::new();
         Operands::push(product, &mut args);
-        args.value(product.batch as u32);
+        let tiles = TileGrid::push(shape.tile, product, written.batch, &mut args);
         Epilogue::push(&written, &mut args);
-        let tiles = product.m.div_ceil(shape.tile[0] as usize) * product.n.div_ceil(shape.tile[1] as usize);
+
         // SAFETY: the caller's promise; the kernel checks every index against the sizes.
-        unsafe { queue.launch(&kernel, Grid::of(tiles * written.batch), &args) }
+        unsafe { queue.launch(&kernel, Grid::of(tiles), &args) }
     }
 }
 
@@ -59,21 +60,18 @@ impl KernelSpec for Fma {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
         build("matmul_fma", target, self.shape.block(self.dtype), || {
             let operands = Operands::declare(self.dtype);
-            let products = param::<u32>("products");
+            let place = TileGrid::declare(self.shape.tile).place(block_index());
             let epilogue = Epilogue::declare(self.epilogue);
             release_next_kernel();
 
-            let [rows, columns] = self.shape.tile;
-            let place = TilePlace::of(block_index(), epilogue.m.div_ceil(rows), epilogue.n.div_ceil(columns), 16);
-            let first_k = (place.layer / products).cast::<i64>() * SEGMENT as i64;
+            let first_k = place.segment.cast::<i64>() * SEGMENT as i64;
             let end_k = if self.many_segments { operands.k } else { operands.k.min(first_k + SEGMENT as i64) };
             let mut tile = FmaTile::new(self.shape, &operands, self.along_k, self.many_segments);
             if self.streams {
                 tile.stream_b();
             }
-            let first = [place.row * rows, place.column * columns];
-            let (ieee, refined) =
-                tile.multiply(place.layer % products, first, [epilogue.m, epilogue.n], [first_k, end_k]);
+
+            let (ieee, refined) = tile.multiply(place.batch, place.corner, [epilogue.m, epilogue.n], [first_k, end_k]);
             let mut fragment = Fragment { batch: place.layer, ..ieee };
             if self.shape.refined && self.apart {
                 epilogue.store(&fragment, &[]);

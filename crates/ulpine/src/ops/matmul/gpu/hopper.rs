@@ -83,6 +83,8 @@ struct Pipeline<'a> {
 /// Shared memory that is left for the barriers and the guard's lines.
 const RESERVED_BYTES: u32 = 7 * 1024;
 const MOST_STAGES: u32 = 8;
+/// In a warpgroup.
+const WARPS: u32 = 4;
 /// Values of K in one matrix instruction.
 const MMA_DEPTH: u32 = 2 * CORE;
 
@@ -114,29 +116,28 @@ pub(super) fn kernel(spec: &TensorKernel, target: &'static Target) -> Result<Ker
     build("matmul_hopper", target, Block::of((1 + warpgroups) * WARPGROUP).resident(spec.shape.resident()), || {
         let pipeline = Pipeline::declare(spec);
         sync_block();
-        await_previous_kernel();
-        release_next_kernel();
 
         // Three warpgroups get 168 registers each, too few for the wider tiles unless the loader gives its own up.
         let lends = warpgroups > 1 && spec.encoding.products() * spec.shape.tile[1] >= 256;
         // The shuffle tells the compiler that a warp's threads all take the same side.
-        let warpgroup = (thread_index() / WARPGROUP).shuffle(0);
+        let warp = warp_index().shuffle(0);
         let load = || {
             lends.then(|| shrink_registers(56));
             when(thread_index().eq(0), || pipeline.load());
         };
         let compute = || {
             lends.then(|| grow_registers(224));
-            pipeline.compute(warpgroup - 1);
+            await_previous_kernel();
+            pipeline.compute(warp - WARPS);
         };
-        if_else(warpgroup.eq(0), load, compute);
+        if_else(warp.lt(WARPS), load, compute);
     })
 }
 
 impl<'a> Pipeline<'a> {
     fn declare(spec: &'a TensorKernel) -> Self {
         let (element, warpgroups) = (spec.encoding.element(), spec.warpgroups());
-        let slices_len = warpgroups * 4 * SLICE_LEN;
+        let slices_len = warpgroups * WARPS * SLICE_LEN;
         let room = shared_room(target(), spec.shape.resident()) - RESERVED_BYTES - 4 * slices_len;
         let stages = (room / spec.stage_bytes()).min(MOST_STAGES);
         Pipeline {
@@ -168,6 +169,7 @@ impl<'a> Pipeline<'a> {
                     .map(|group| (first_group + group) * self.tiling.steps)
                     .collect::<Vec<_>>()
             });
+            await_previous_kernel();
             for_range(tile.first_step, tile.end_step, |step| {
                 let (slot, full) = stages.next_to_fill(spec.stage_bytes());
                 let stage = self.stages.at(slot * (spec.stage_bytes() / 2));
@@ -238,80 +240,33 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    fn compute(&self, warpgroup: Val<u32>) {
-        let (stages, lines) = (self.ring.cursor(), self.lines.map(|(ring, _)| ring.cursor()));
+    fn compute(&self, warp: Val<u32>) {
+        let (group, lines) = (Warpgroup::new(self, warp / WARPS), self.lines.map(|(ring, _)| ring.cursor()));
+        let split = (self.spec.encoding == Encoding::Split).then(|| SplitProduct::start(&group));
         self.tiling.for_each_tile(|tile| {
-            self.tiling.for_each_segment(tile, |[first, end], ends| {
-                self.finish(tile, &self.multiply(&stages, warpgroup, first, end), ends, lines.as_ref());
+            self.tiling.for_each_segment(tile, |[first, end], ends @ [_, is_last]| {
+                let sums = split.as_ref().map_or_else(|| group.multiply(end - first), |split| split.end(end - first));
+                // Cross products keep the tensor cores busy while these sums are stored. A kernel that was launched
+                // any sooner would stall this one for a microsecond.
+                if_else(
+                    tile.has_next | !is_last,
+                    || split.iter().for_each(|split| split.step(false)),
+                    release_next_kernel,
+                );
+                self.finish(tile, warp, &sums, ends, lines.as_ref());
             });
         });
     }
 
-    /// Tells the loader that this warpgroup is done with a stage.
-    fn release(&self, slot: Val<u32>) {
-        when((thread_index() % WARPGROUP).eq(0), || self.ring.empty.at(slot).arrive());
-    }
-
-    /// The warpgroup's sums over one segment, in the accumulators' order.
-    fn multiply(&self, stages: &Cursor, warpgroup: Val<u32>, first: Val<u32>, end: Val<u32>) -> Vec<Val<f32>> {
-        let spec = self.spec;
-        let (columns, is_split) = (spec.shape.tile[1], spec.encoding == Encoding::Split);
-        let high = Accumulator::new(columns);
-        let split =
-            is_split.then(|| (Accumulator::new(columns), (0..columns / 2).map(|_| Var::new(0f32)).collect::<Vec<_>>()));
-        let read_each_step: &[_] = if is_split { &[&high] } else { &[] };
-        let last_slot = Var::new(0);
-
-        for_range(first, end, |step| {
-            let slot = stages.next_full();
-            let stage = self.stages.at(slot * (spec.stage_bytes() / 2));
-            let bases = [stage.at(warpgroup * (BLOCK_BYTES / 2)), stage];
-            let operand = |side: usize, plane, core, k_stride| {
-                let cores = MmaLayout::Cores { row_stride: STEP / CORE * CORE_BYTES, k_stride };
-                let (layout, plane) = (spec.readings[side].layout(), spec.plane_offset(side, plane));
-                let offset = layout.map_or(core * CORE_BYTES, |layout| layout.offset(0, core * CORE));
-                MmaOperand { base: bases[side], offset: plane + offset, layout: layout.unwrap_or(cores) }
-            };
-            let continues = step.gt(first);
-
-            // Tensor cores truncate as they add, so under `fp32` the high product starts afresh at every step.
-            mma_fence(read_each_step);
-            for core in (0..STEP / MMA_DEPTH).map(|i| 2 * i) {
-                let accumulate = if core == 0 && !is_split { continues } else { constant(core > 0) };
-                high.mma(operand(0, 0, core, CORE_BYTES), operand(1, 0, core, CORE_BYTES), accumulate);
-            }
-            mma_commit();
-            if let Some((cross, _)) = &split {
-                for core in 0..STEP / CORE {
-                    let (a, b) = (operand(0, 1, core, spec.plane_bytes(0)), operand(1, 0, core, spec.plane_bytes(1)));
-                    cross.mma(a, b, if core == 0 { continues } else { constant(true) });
-                }
-                mma_commit();
-            }
-
-            mma_wait(1, read_each_step);
-            when(continues, || self.release(last_slot.get()));
-            last_slot.set(slot);
-            // It joins the sum with an ordinary add, rounded to nearest, while the cross products run.
-            if let Some((_, sums)) = &split {
-                sums.iter().zip(high.values()).for_each(|(sum, high)| sum.update(|sum| sum + high));
-            }
-        });
-
-        let last = split.as_ref().map_or(&high, |(cross, _)| cross);
-        mma_wait(0, &[last]);
-        self.release(last_slot.get());
-        match &split {
-            Some((_, sums)) => {
-                last.values().into_iter().zip(sums).map(|(cross, sum)| cross.mul_add(1.0 / LOW_SCALE, *sum)).collect()
-            }
-            None => last.values(),
-        }
-    }
-
-    fn finish(&self, tile: &Work, sums: &[Val<f32>], [is_first, is_last]: [Val<bool>; 2], lines: Option<&Cursor>) {
-        let ([rows, columns], thread) = (self.spec.shape.tile, thread_index().opaque());
-        let warp = (thread - WARPGROUP) / 32;
+    fn finish(
+        &self,
+        tile: &Work,
+        warp: Val<u32>,
+        sums: &[Val<f32>],
+        [is_first, is_last]: [Val<bool>; 2],
+        lines: Option<&Cursor>,
+    ) {
+        let ([rows, columns], thread, warp) = (self.spec.shape.tile, thread_index().opaque(), warp.opaque());
         let write = |number, slice| write_slice(sums, number, slice, thread % 32);
         let warp_sums = WarpSums {
             batch: tile.layer,
@@ -331,6 +286,120 @@ impl<'a> Pipeline<'a> {
         let lines = shared.at(slot.get() * self.spec.line_floats());
         warp_sums.finish(sums, &self.tiling.epilogue, Some((guard, [lines.at(warp * 32), lines.plus(2 * rows)])));
         when(is_last, || ring.empty.at(slot.get()).arrive());
+    }
+}
+
+/// One computing warpgroup, and its place in the ring of stages.
+struct Warpgroup<'a> {
+    pipeline: &'a Pipeline<'a>,
+    number: Val<u32>,
+    stages: Cursor,
+}
+
+impl<'a> Warpgroup<'a> {
+    fn new(pipeline: &'a Pipeline<'a>, number: Val<u32>) -> Self {
+        Warpgroup { pipeline, number, stages: pipeline.ring.cursor() }
+    }
+
+    fn accumulator(&self) -> Accumulator {
+        Accumulator::new(self.pipeline.spec.shape.tile[1])
+    }
+
+    /// Tells the loader that this warpgroup is done with a stage.
+    fn release(&self, slot: Val<u32>) {
+        when((thread_index() % WARPGROUP).eq(0), || self.pipeline.ring.empty.at(slot).arrive());
+    }
+
+    /// A core of one side's plane, and the core that lies `k_stride` bytes after it.
+    fn operand(&self, slot: Val<u32>, side: usize, plane: u32, core: u32, k_stride: u32) -> MmaOperand {
+        let spec = self.pipeline.spec;
+        let stage = self.pipeline.stages.at(slot * (spec.stage_bytes() / 2));
+        let base = if side == 0 { stage.at(self.number * (BLOCK_BYTES / 2)) } else { stage };
+        let (layout, cores) =
+            (spec.readings[side].layout(), MmaLayout::Cores { row_stride: STEP / CORE * CORE_BYTES, k_stride });
+        let offset = layout.map_or(core * CORE_BYTES, |layout| layout.offset(0, core * CORE));
+        MmaOperand { base, offset: spec.plane_offset(side, plane) + offset, layout: layout.unwrap_or(cores) }
+    }
+
+    /// Starts the product of a stage's high parts, added to `sums` if it `continues`.
+    fn start_high(&self, sums: &Accumulator, slot: Val<u32>, continues: Val<bool>) {
+        for core in (0..STEP / MMA_DEPTH).map(|i| 2 * i) {
+            let [a, b] = [0, 1].map(|side| self.operand(slot, side, 0, core, CORE_BYTES));
+            sums.mma(a, b, if core == 0 { continues } else { constant(true) });
+        }
+        mma_commit();
+    }
+
+    /// The sums of a single product over a segment of that many steps, in the accumulator's order.
+    fn multiply(&self, steps: Val<u32>) -> Vec<Val<f32>> {
+        let (sums, last_slot) = (self.accumulator(), Var::new(0));
+        for_range(0, steps, |step| {
+            let slot = self.stages.next_full();
+            mma_fence(&[]);
+            self.start_high(&sums, slot, step.gt(0));
+            mma_wait(1, &[]);
+            when(step.gt(0), || self.release(last_slot.get()));
+            last_slot.set(slot);
+        });
+        mma_wait(0, &[&sums]);
+        self.release(last_slot.get());
+        sums.values()
+    }
+}
+
+/// The three products of `fp32`, of which the two cross ones run a step ahead.
+///
+/// Tensor cores truncate as they add, so the high product starts afresh at every step, and joins the sum by an ordinary
+/// add while the next cross products run.
+struct SplitProduct<'a> {
+    group: &'a Warpgroup<'a>,
+    cross: Accumulator,
+    /// The stage whose cross products were started last.
+    slot: Var<u32>,
+}
+
+impl<'a> SplitProduct<'a> {
+    fn start(group: &'a Warpgroup<'a>) -> Self {
+        let split = SplitProduct { group, cross: group.accumulator(), slot: Var::new(0) };
+        split.step(false);
+        split
+    }
+
+    /// Starts the next stage's cross products, which either continue a segment or begin one.
+    fn step(&self, continues: bool) {
+        let (group, slot) = (self.group, self.group.stages.next_full());
+        if !continues {
+            mma_fence(&[&self.cross]);
+        }
+        for core in 0..STEP / CORE {
+            let [a, b] = [0, 1]
+                .map(|side| group.operand(slot, side, 1 - side as u32, core, group.pipeline.spec.plane_bytes(side)));
+            self.cross.mma(a, b, continues || core > 0);
+        }
+        mma_commit();
+        self.slot.set(slot);
+    }
+
+    /// The sums over the segment that has begun and has that many steps, in the accumulators' order.
+    fn end(&self, steps: Val<u32>) -> Vec<Val<f32>> {
+        let (group, high) = (self.group, self.group.accumulator());
+        let sums = Vec::from_iter((0..group.pipeline.spec.shape.tile[1] / 2).map(|_| Var::new(0f32)));
+        let add_high = |await_it: &dyn Fn()| {
+            let slot = self.slot.get();
+            mma_fence(&[&high]);
+            group.start_high(&high, slot, constant(false));
+            await_it();
+            group.release(slot);
+            sums.iter().zip(high.values()).for_each(|(sum, high)| sum.update(|sum| sum + high));
+        };
+        for_range(1, steps, |_| {
+            add_high(&|| {
+                self.step(true);
+                mma_wait(1, &[&high]);
+            })
+        });
+        add_high(&|| mma_wait(0, &[&high, &self.cross]));
+        self.cross.values().into_iter().zip(sums).map(|(cross, sum)| cross.mul_add(1.0 / LOW_SCALE, sum)).collect()
     }
 }
 

@@ -103,8 +103,8 @@ impl KernelSpec for Merge {
                 (pointer_param_of("layers", dtype), param::<u32>("count"), param::<u32>("pitch"));
             let epilogue = Epilogue::declare(self.epilogue);
             let guard = self.guarded.then(if self.scaled { Guard::declare } else { Guard::declare_unscaled });
-            await_previous_kernel();
             release_next_kernel();
+            await_previous_kernel();
 
             let Epilogue { batch: products, m, n, .. } = epilogue;
             let (lanes, ahead) = (self.lanes(), if self.by_warps { AHEAD / 2 } else { AHEAD });

@@ -10,6 +10,7 @@ mod epilogue;
 mod feed;
 mod fma;
 mod fma_tile;
+mod grid;
 mod guard;
 mod hopper;
 mod layout;

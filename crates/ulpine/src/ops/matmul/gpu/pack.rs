@@ -10,8 +10,9 @@ use super::super::product::Matrices;
 use super::bound;
 use super::guard::{Line, faint_below, weight_of_faint};
 use super::layout::{BLOCK_BYTES, CORE, CORE_BYTES, Encoding, GROUP, LOW_SCALE, PackedLines, STEP};
-use super::params::MatricesParam;
+use super::params::{MatricesParam, extreme};
 use crate::device::{Args, Grid, KernelSpec, Queue};
+use crate::ops::divisor::Divisor;
 use crate::{Precision, Result};
 
 /// A thread holds this many *octets*: the 8 values that make a line's part of a core.
@@ -70,6 +71,7 @@ impl Pack {
 
         let mut args = Args::new();
         args.value(k as u32).value(clusters(&jobs[0]) as u32).pointer(counter);
+        Divisor::push(blocks as usize, &mut args);
         PRECISIONS.iter().for_each(|precision| _ = args.value(weight_of_faint(queue.target(), *precision, k)));
         for job in [&jobs[0], &jobs[jobs.len() - 1]] {
             JobParam::push(job, threads, k, &mut args);
@@ -88,6 +90,9 @@ fn read_width(dtype: DType) -> u32 {
 struct JobParam {
     from: MatricesParam,
     lines: Val<u32>,
+    padded_lines: Divisor,
+    /// A *round* is as much of a line as the cluster's registers hold.
+    rounds: Val<u32>,
     in_vectors: Val<bool>,
     /// The base-2 logarithms of the lines that a cluster packs, and of those that neighbouring threads read.
     cluster_bits: Val<u32>,
@@ -102,6 +107,8 @@ impl JobParam {
         JobParam {
             from: MatricesParam::declare("operand", dtype),
             lines: param("lines"),
+            padded_lines: Divisor::declare("padded_lines"),
+            rounds: param("rounds"),
             in_vectors: param("in_vectors"),
             cluster_bits: param("cluster_bits"),
             neighbour_bits: param("neighbour_bits"),
@@ -117,7 +124,11 @@ impl JobParam {
             job.from.has_aligned_rows(dtype, read_width(dtype)) && k.is_multiple_of(read_width(dtype) as usize);
         let neighbours = if job.from.runs_along_rows() { lines.min(CORE) } else { lines };
         MatricesParam::push(&job.from, args);
-        args.value(job.lines as u32).value(in_vectors).value(lines.ilog2()).value(neighbours.ilog2());
+        Divisor::push(job.to.groups * GROUP as usize, args.value(job.lines as u32));
+        args.value(job.octets().div_ceil(threads / lines * HELD))
+            .value(in_vectors)
+            .value(lines.ilog2())
+            .value(neighbours.ilog2());
         args.pointer(job.to.address).value(job.to.plane_bytes() as u64);
         PRECISIONS.iter().for_each(|precision| _ = args.pointer(job.to.lines(*precision)));
     }
@@ -131,6 +142,8 @@ impl JobParam {
                 column_stride: select(is_a, a.from.column_stride, b.from.column_stride),
             },
             lines: select(is_a, a.lines, b.lines),
+            padded_lines: Divisor::either(is_a, a.padded_lines, b.padded_lines),
+            rounds: select(is_a, a.rounds, b.rounds),
             in_vectors: select(is_a, a.in_vectors, b.in_vectors),
             cluster_bits: select(is_a, a.cluster_bits, b.cluster_bits),
             neighbour_bits: select(is_a, a.neighbour_bits, b.neighbour_bits),
@@ -141,7 +154,7 @@ impl JobParam {
     }
 }
 
-/// One thread's share of one line. A *round* is as much of the line as the cluster's registers hold.
+/// One thread's share of one line.
 struct Share {
     job: JobParam,
     /// The line's place among the cluster's, and among the operand's, counted through the batch.
@@ -151,6 +164,7 @@ struct Share {
     to: Global<u8>,
     /// K, or 0 in a line that is padding.
     k: Val<u32>,
+    has_whole_octets: Val<bool>,
     first_octet: Val<u32>,
     octet_stride: Val<u32>,
     octets: Val<u32>,
@@ -166,25 +180,22 @@ impl Share {
             low_bits(thread_index(), job.neighbour_bits) + (beyond_neighbours >> slot_bits << job.neighbour_bits);
 
         let line = (cluster << job.cluster_bits) + local;
-        let (padded_lines, steps) = (job.lines.div_ceil(GROUP) * GROUP, k.div_ceil(STEP));
+        let ([matrix, in_matrix], steps) = (job.padded_lines.divide(line), k.div_ceil(STEP));
         let in_block = line % GROUP / CORE * (STEP / CORE * CORE_BYTES) + line % CORE * (CORE_BYTES / CORE);
         let zero = constant_of(job.from.first.dtype(), 0);
         Share {
             local,
             line,
-            from: job.from.at(line / padded_lines, line % padded_lines, constant(0)),
+            from: job.from.at(matrix, in_matrix, constant(0)),
             to: job.planes.at((line / GROUP).cast::<u64>() * steps.cast::<u64>() * u64::from(BLOCK_BYTES)).at(in_block),
-            k: select((line % padded_lines).lt(job.lines), k, 0),
+            k: select(in_matrix.lt(job.lines), k, 0),
+            has_whole_octets: (k % CORE).eq(0),
             first_octet: (cluster_rank() << slot_bits) + low_bits(beyond_neighbours, slot_bits),
             octet_stride: cluster_blocks() << slot_bits,
             octets: steps * (STEP / CORE),
             held: (0..HELD * CORE).map(|_| Var::new(zero)).collect(),
             job,
         }
-    }
-
-    fn rounds(&self) -> Val<u32> {
-        self.octets.div_ceil(self.octet_stride * HELD)
     }
 
     /// Each held octet's number in the line, and its values.
@@ -194,23 +205,23 @@ impl Share {
     }
 
     fn read(&self, round: Val<u32>) {
-        let read_by = |width: u32, stride: Val<i64>| {
+        // Each `span` of values exists or not as a whole.
+        let read_by = |width: u32, span: u32, stride: Val<i64>| {
             let zero = constant_of(self.from.dtype(), 0);
             for (octet, held) in self.octets_of(round) {
                 let left = (self.k - octet * CORE).cast::<i32>();
                 let mut from = self.from.at((octet * CORE).cast::<i64>() * stride);
                 for (k, held) in (0..).step_by(width as usize).zip(held.chunks(width as usize)) {
-                    let values = from.load_vector_if(width as usize, left.gt(k), zero, Access::ReadOnly);
+                    let values =
+                        from.load_vector_if(width as usize, left.gt((k / span * span) as i32), zero, Access::ReadOnly);
                     held.iter().zip(values).for_each(|(held, value)| held.set(value));
                     from = from.at(stride * i64::from(width));
                 }
             }
         };
-        if_else(
-            self.job.in_vectors,
-            || read_by(read_width(self.from.dtype()), constant(1)),
-            || read_by(1, self.job.from.column_stride),
-        );
+        let (width, stride) = (read_width(self.from.dtype()), self.job.from.column_stride);
+        let one_by_one = || if_else(self.has_whole_octets, || read_by(1, CORE, stride), || read_by(1, 1, stride));
+        if_else(self.job.in_vectors, || read_by(width, width, constant(1)), one_by_one);
     }
 
     /// Writes each held octet as the four words that `encode` gives for each plane.
@@ -232,7 +243,7 @@ impl Share {
     fn find_top(&self, tops: Shared<u32>) -> Val<u32> {
         // As integers, magnitudes keep their order and NaN is the greatest.
         let top = Var::new(0u32);
-        for_range(0, self.rounds(), |round| {
+        for_range(0, self.job.rounds, |round| {
             self.read(round);
             self.held.iter().for_each(|held| top.update(|top| top.max(held.get().reinterpret::<u32>() & 0x7fff_ffff)));
         });
@@ -274,19 +285,24 @@ impl Share {
             });
         };
         // Backwards, from the round that is in registers to those least likely to be in the cache.
-        for_range(0, self.rounds(), |done| {
-            let round = self.rounds() - 1 - done;
+        for_range(0, self.job.rounds, |done| {
+            let round = self.job.rounds - 1 - done;
             when(done.gt(0), || self.read(round));
+            let values = Vec::from_iter(self.held.iter().map(|held| held.get().typed::<f32>()));
+            let is_clear = |value: Val<f32>| (value * scale).abs().ge(faint_below(target()));
             // Counting in floats takes an instruction less, and is exact at these sizes.
-            for held in &self.held {
-                let value = held.get().typed::<f32>();
-                nonzeros.update(|count| count + value.ne(0.0).cast::<f32>());
-                clear.update(|count| count + (value * scale).abs().ge(faint_below(target())).cast::<f32>());
-                held.set((value * scale).untyped());
-            }
-            when(round.eq(0), report);
+            let count_each = || {
+                for value in &values {
+                    nonzeros.update(|count| count + value.ne(0.0).cast::<f32>());
+                    clear.update(|count| count + is_clear(*value).cast::<f32>());
+                }
+            };
+            let count_all = || [nonzeros, clear].iter().for_each(|all| all.update(|all| all + values.len() as f32));
+            // This passes over NaN, whose line is doubted whatever the counts are.
+            let least = extreme(values.iter().map(|value| value.abs()), Val::min);
+            if_else(any_lane(!is_clear(least)), count_each, count_all);
             self.write(round, |pair| {
-                let scaled = pair.map(Val::typed::<f32>);
+                let scaled = pair.map(|value| value.typed::<f32>() * scale);
                 // A high part that the matrix units would flush leaves the whole value to the low one.
                 let kept = |value: Val<f32>| select(value.abs().lt(half::f16::MIN_POSITIVE.to_f32()), 0.0, value);
                 let high = if bound::flushes(target()) { scaled.map(kept) } else { scaled };
@@ -298,6 +314,7 @@ impl Share {
                 [high].into_iter().chain(low).collect()
             });
         });
+        report();
         // A block must outlive the others' reads of its shared memory.
         when(cluster_blocks().gt(1), sync_cluster_shared);
     }
@@ -308,13 +325,14 @@ impl KernelSpec for Pack {
         build("matmul_pack", target, Block::of(self.threads).resident(512 / self.threads), || {
             let (k, a_clusters, counter) =
                 (param::<u32>("k"), param::<u32>("a_clusters"), pointer_param::<u64>("counter"));
+            let cluster_blocks = Divisor::declare("cluster_blocks");
             let weights = PRECISIONS.map(|_| param::<f32>("weight_of_faint"));
             let [a, b] = [(); 2].map(|()| JobParam::declare(self.encoding.source()));
             await_previous_kernel();
             release_next_kernel();
             when((block_index() | thread_index()).eq(0), || counter.store(0));
 
-            let cluster = block_index() / cluster_blocks();
+            let [cluster, _] = cluster_blocks.divide(block_index());
             let is_a = cluster.lt(a_clusters);
             let share = Share::new(
                 JobParam::either(is_a, &a, &b),
@@ -323,7 +341,7 @@ impl KernelSpec for Pack {
                 k,
             );
             match self.encoding {
-                Encoding::Native(_) => for_range(0, share.rounds(), |round| {
+                Encoding::Native(_) => for_range(0, share.job.rounds, |round| {
                     share.read(round);
                     share.write(round, |pair| {
                         let [low, high] = pair.map(|value| value.reinterpret::<u16>().cast::<u32>());

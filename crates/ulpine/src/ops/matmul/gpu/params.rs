@@ -125,23 +125,6 @@ impl Operands {
     }
 }
 
-/// Where the `index`th unit of work lies among `rows` × `columns` tiles in each of several layers.
-pub(super) struct TilePlace {
-    pub layer: Val<u32>,
-    pub row: Val<u32>,
-    pub column: Val<u32>,
-}
-
-impl TilePlace {
-    /// Walks down bands of `band` rows, so that the tiles in flight form a square and share operands in the cache.
-    pub(super) fn of(index: Val<u32>, rows: Val<u32>, columns: Val<u32>, band: u32) -> TilePlace {
-        let (layer, in_layer) = (index / (rows * columns), index % (rows * columns));
-        let (top, in_band) = (in_layer / (columns * band) * band, in_layer % (columns * band));
-        let height = (rows - top).min(band);
-        TilePlace { layer, row: top + in_band % height, column: in_band / height }
-    }
-}
-
 /// The least or greatest of some values, in four chains, since in one each comparison would wait for the last.
 pub(super) fn extreme<T>(values: impl Iterator<Item = Val<T>>, pick: fn(Val<T>, Val<T>) -> Val<T>) -> Val<T> {
     let mut chains = Vec::new();

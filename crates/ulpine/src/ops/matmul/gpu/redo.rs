@@ -10,8 +10,9 @@ use super::super::product::Product;
 use super::chain::{AHEAD, Together};
 use super::epilogue::{Epilogue, EpilogueSpec, Fragment};
 use super::fma_tile::{FmaShape, FmaTile};
+use super::grid::TileGrid;
 use super::guard::{DoubtBuffers, Doubts, MASK_BITS};
-use super::params::{Operands, TilePlace};
+use super::params::Operands;
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
 
@@ -34,6 +35,7 @@ impl Redo {
         Operands::push(product, &mut args);
         Epilogue::push(product, &mut args);
         Doubts::push(doubts, &mut args);
+        TileGrid::push(self.shape.tile, product, product.batch, &mut args);
         // Usually there is nothing to do, so no more blocks are launched than start at once.
         let blocks = queue.info().multiprocessors * self.shape.resident.min(2);
         // SAFETY: the caller's promise; the kernel checks every index against the sizes.
@@ -58,14 +60,12 @@ impl Redo {
         });
     }
 
-    fn wholesale(&self, operands: &Operands, epilogue: &Epilogue, doubts: &Doubts) {
+    fn wholesale(&self, operands: &Operands, epilogue: &Epilogue, doubts: &Doubts, grid: &TileGrid) {
         let tile = FmaTile::new(self.shape, operands, self.along_k, true);
         let found = shared_array::<u32>("found", 1);
         let (threads, [rows, columns]) = (self.shape.threads(), self.shape.tile);
-        let (down, across) = (epilogue.m.div_ceil(rows), epilogue.n.div_ceil(columns));
-        range(block_index(), epilogue.batch * down * across).step_by(grid_blocks()).run(|index| {
-            let place = TilePlace::of(index, down, across, 16);
-            let first = [place.row * rows, place.column * columns];
+        grid.for_each(|place, _| {
+            let first = place.corner;
             let word = |row: Val<u32>, column: Val<u32>| {
                 let exists = row.lt(epilogue.m) & column.lt(epilogue.n);
                 doubts.word(epilogue, place.layer, row, column).load_if(exists, 0, Access::Plain)
@@ -99,6 +99,7 @@ impl KernelSpec for Redo {
         build("matmul_redo", target, Block::of(self.shape.threads()).resident(self.shape.resident.min(2)), || {
             let (operands, epilogue, doubts) =
                 (Operands::declare(DType::F32), Epilogue::declare(self.epilogue), Doubts::declare());
+            let grid = TileGrid::declare(self.shape.tile);
             await_previous_kernel();
             release_next_kernel();
             let count = doubts.count.load();
@@ -107,7 +108,7 @@ impl KernelSpec for Redo {
             if_else(
                 listed,
                 || self.scattered(&operands, &epilogue, &doubts, count.cast()),
-                || self.wholesale(&operands, &epilogue, &doubts),
+                || self.wholesale(&operands, &epilogue, &doubts, &grid),
             );
         })
     }

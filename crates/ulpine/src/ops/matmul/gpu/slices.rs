@@ -2,7 +2,7 @@
 //!
 //! Each slice passes through shared memory, which turns the accumulators' scattered pairs into whole cache lines of C.
 //! The tensor cores are idle meanwhile, so the usual case is straight-line code with every check made once beforehand.
-//! Edges, doubts, long sums and heavy epilogues share one short loop on the device.
+//! Doubts, long sums and heavy epilogues share one short loop on the device.
 
 use ulpine_kernel::prelude::*;
 
@@ -67,9 +67,7 @@ impl WarpSums<'_> {
     pub(super) fn finish(&self, sums: &[Val<f32>], epilogue: &Epilogue, guard: Option<WarpGuard>) {
         let is_usual = Var::new(false);
         if epilogue.is_light() {
-            let inside =
-                (self.corner[0] + ROWS).le(epilogue.m) & (self.corner[1] + self.slices() * COLUMNS).le(epilogue.n);
-            when(inside & self.is_first & self.is_last, || {
+            when(self.corner[0].lt(epilogue.m) & self.is_first & self.is_last, || {
                 is_usual.set(guard.map_or_else(|| constant(true), |guard| self.are_all_trusted(sums, guard)))
             });
         }
@@ -81,7 +79,7 @@ impl WarpSums<'_> {
             }
         };
         // Where C's rows are not aligned, a lane takes a single column, and each store still fills a cache line.
-        if_else(epilogue.is_aligned(), || in_runs(4), || in_runs(1));
+        if_else(epilogue.is_aligned() & (epilogue.n % 4).eq(0), || in_runs(4), || in_runs(1));
     }
 
     fn slices(&self) -> u32 {
@@ -124,16 +122,14 @@ impl WarpSums<'_> {
             if let (Some((_, [_, columns])), Some(rows)) = (guard, &rows) {
                 guard::unscale(&mut fragment, rows, &part.column_lines(columns, constant(slice)));
             }
-            epilogue.store_whole(&kept_corner.clone().unwrap_or_else(new_corner), &fragment);
+            epilogue.store_whole_runs(&kept_corner.clone().unwrap_or_else(new_corner), &fragment);
         }
         if let Some((guard, _)) = guard {
             for slice in (0..self.slices()).step_by(2) {
-                guard.clear_word(
-                    epilogue,
-                    self.batch,
-                    self.corner[0] + lane % ROWS,
-                    self.corner[1] + (lane / ROWS + slice) * COLUMNS,
-                );
+                let (row, column) = (self.corner[0] + lane % ROWS, self.corner[1] + (lane / ROWS + slice) * COLUMNS);
+                when(row.lt(epilogue.m) & column.lt(epilogue.n), || {
+                    guard.clear_word(epilogue, self.batch, row, column)
+                });
             }
         }
     }

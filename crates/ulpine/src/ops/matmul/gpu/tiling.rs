@@ -7,11 +7,12 @@ use ulpine_kernel::prelude::*;
 
 use super::super::product::Product;
 use super::epilogue::{Epilogue, EpilogueSpec};
+use super::grid::{TileGrid, TilePlace};
 use super::guard::{Guard, GuardBuffers};
 use super::layout::{Encoding, GROUP, PackedLines, PackedParam};
 use super::mapped::Reading;
 use super::merge::Layers;
-use super::params::TilePlace;
+
 use super::portable::{self, Warps};
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
@@ -134,11 +135,8 @@ impl TensorCall<'_> {
             operand.push(operand.blocks(), &mut args);
             args.value(operand.plane_bytes() as u64 / 2);
         }
-        args.value(product.batch as u32)
-            .value(steps as u32)
-            .value(steps_each as u32)
-            .value(segment_steps as u32)
-            .pointer(totals);
+        let tiles = TileGrid::push(shape.tile, product, written.batch, &mut args);
+        args.value(steps as u32).value(steps_each as u32).value(segment_steps as u32).pointer(totals);
         Epilogue::push(&written, &mut args);
         guard.iter().for_each(|guard| Guard::push(guard, &mut args));
 
@@ -147,7 +145,7 @@ impl TensorCall<'_> {
 
         let kernel =
             TensorKernel { encoding, shape, readings, guarded: guard.is_some(), epilogue: EpilogueSpec::of(&written) };
-        let blocks = shape.blocks(shape.tiles(written.batch, product.m, product.n), queue.info().multiprocessors);
+        let blocks = shape.blocks(tiles, queue.info().multiprocessors);
         // SAFETY: the caller's promise; the kernel clamps what it reads and checks what it writes.
         unsafe { queue.launch(&kernel, Grid::of(blocks), &args) }
     }
@@ -161,14 +159,15 @@ pub(super) struct Work {
     pub corner: [Val<u32>; 2],
     pub first_step: Val<u32>,
     pub end_step: Val<u32>,
+    /// Whether the block has another after it.
+    pub has_next: Val<bool>,
 }
 
 /// A [`TensorCall`] inside the kernel.
 pub(super) struct Tiling {
-    shape: TensorShape,
     /// Each operand's high plane, and the elements from there to its low one.
     pub operands: [(PackedParam<Untyped>, Val<u64>); 2],
-    products: Val<u32>,
+    grid: TileGrid,
     pub steps: Val<u32>,
     steps_each: Val<u32>,
     segment_steps: Val<u32>,
@@ -181,10 +180,9 @@ impl Tiling {
     pub(super) fn declare(spec: &TensorKernel) -> Tiling {
         let element = spec.encoding.element();
         Tiling {
-            shape: spec.shape,
             operands: ["a", "b"]
                 .map(|name| (PackedParam::declare(pointer_param_of(name, element)), param("plane_len"))),
-            products: param("products"),
+            grid: TileGrid::declare(spec.shape.tile),
             steps: param("steps"),
             steps_each: param("steps_each"),
             segment_steps: param("segment_steps"),
@@ -195,14 +193,10 @@ impl Tiling {
     }
 
     pub(super) fn for_each_tile(&self, work: impl FnOnce(&Work)) {
-        let tile = self.shape.tile;
-        let (rows, columns) = (self.epilogue.m.div_ceil(tile[0]), self.epilogue.n.div_ceil(tile[1]));
-        range(block_index(), self.epilogue.batch * rows * columns).step_by(grid_blocks()).run(|index| {
-            let place = TilePlace::of(index, rows, columns, 16);
-            let corner = [place.row * tile[0], place.column * tile[1]];
-            let first_step = place.layer / self.products * self.steps_each;
+        self.grid.for_each(|TilePlace { layer, batch, segment, corner }, has_next| {
+            let first_step = segment * self.steps_each;
             let end_step = (first_step + self.steps_each).min(self.steps);
-            work(&Work { layer: place.layer, batch: place.layer % self.products, corner, first_step, end_step });
+            work(&Work { layer, batch, corner, first_step, end_step, has_next });
         });
     }
 

@@ -12,8 +12,9 @@ use ulpine_kernel::tile::*;
 use super::super::SEGMENT;
 use super::super::product::{Extent, Matrices, Product};
 use super::epilogue::{Epilogue, EpilogueSpec, Fragment};
+use super::grid::{TileGrid, TilePlace};
 use super::merge::Layers;
-use super::params::{Operands, TilePlace};
+use super::params::Operands;
 use super::portable::Warps;
 use super::ring::Ring;
 use super::tiling::shared_room;
@@ -116,11 +117,11 @@ impl Doubles {
         };
         let mut args = Args::new();
         Operands::push(product, &mut args);
-        args.value(product.batch as u32).value(if layers.is_some() { chain } else { product.k } as i64);
+        let tiles = TileGrid::push(shape.tile, product, written.batch, &mut args);
+        args.value(if layers.is_some() { chain } else { product.k } as i64);
         Epilogue::push(&written, &mut args);
-        let [down, across] = [(product.m, 0), (product.n, 1)].map(|(size, i)| size.div_ceil(shape.tile[i] as usize));
         // SAFETY: the caller's promise; the kernel checks every index against the sizes.
-        unsafe { queue.launch(&kernel, Grid::of(written.batch * down * across), &args) }
+        unsafe { queue.launch(&kernel, Grid::of(tiles), &args) }
     }
 
     fn stages(&self) -> u32 {
@@ -283,24 +284,23 @@ impl Totals {
 
 impl KernelSpec for Doubles {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
-        let DoublesShape { tile: [rows, columns], warps } = self.shape;
+        let DoublesShape { tile, warps } = self.shape;
         // Totals take as many registers again as the sums.
         let resident = if self.many_segments { warps.resident.div_ceil(2) } else { warps.resident };
         build("matmul_doubles", target, Block::of(warps.count() * target.lanes).resident(resident), || {
-            let (operands, products, k_each) =
-                (Operands::declare(DType::F64), param::<u32>("products"), param::<i64>("k_each"));
+            let (operands, grid, k_each) =
+                (Operands::declare(DType::F64), TileGrid::declare(tile), param::<i64>("k_each"));
             let epilogue = Epilogue::declare(self.epilogue);
             await_previous_kernel();
             release_next_kernel();
-            let place = TilePlace::of(block_index(), epilogue.m.div_ceil(rows), epilogue.n.div_ceil(columns), 16);
-            let (first, first_k) =
-                ([place.row * rows, place.column * columns], (place.layer / products).cast::<i64>() * k_each);
+            let TilePlace { layer, batch, segment, corner: first } = grid.place(block_index());
+            let first_k = segment.cast::<i64>() * k_each;
             let stagers = [(0, operands.a, epilogue.m), (1, operands.b, epilogue.n)].map(|(side, operand, end)| {
-                let corner = operand.at(place.layer % products, first[side], first_k);
+                let corner = operand.at(batch, first[side], first_k);
                 Stager::new(self, side, operand, corner.cast_pointer(), end - first[side])
             });
             let sums = self.multiply(&stagers, (operands.k - first_k).min(k_each));
-            self.finish(&sums, stagers[1].stages, &epilogue, place.layer, first);
+            self.finish(&sums, stagers[1].stages, &epilogue, layer, first);
         })
     }
 }
