@@ -141,9 +141,13 @@ impl Chains {
     /// # Safety
     /// The product's matrices and the layers are valid on `queue`.
     pub(super) unsafe fn launch(queue: &Queue, product: &Product, layers: Option<&Layers>) -> Result<()> {
-        let (args, written) = Untiled::args(product, layers);
+        let (mut args, written) = Untiled::args(product, layers);
         let (along_k, epilogue) = (Operands::run_along_k(product), EpilogueSpec::of(&written));
-        let grid = Grid::of((written.batch * product.m * product.n).div_ceil(THREADS as usize));
+        let chains = written.batch * product.m * product.n;
+        // A multiprocessor reads one cache line at a time, so a few chains are spread over all of them.
+        let in_block = chains.div_ceil(queue.info().multiprocessors as usize).clamp(1, THREADS as usize);
+        args.value(in_block as u32);
+        let grid = Grid::of(chains.div_ceil(in_block));
         // SAFETY: the caller's promise; the kernel checks every index against the sizes.
         unsafe { queue.launch(&Chains { dtype: product.dtype, along_k, epilogue }, grid, &args) }
     }
@@ -154,8 +158,9 @@ impl KernelSpec for Chains {
         build("matmul_chains", target, Block::of(THREADS).resident(4), || {
             let untiled = Untiled::declare(self.dtype, self.epilogue);
             let Untiled { operands, ref epilogue, segments_each, .. } = untiled;
-            let (layer, [batch, row, column], first) = untiled.place(block_index() * THREADS + thread_index());
-            return_if(layer.ge(epilogue.batch));
+            let in_block = param::<u32>("in_block");
+            let (layer, [batch, row, column], first) = untiled.place(block_index() * in_block + thread_index());
+            return_if(layer.ge(epilogue.batch) | thread_index().ge(in_block));
             let total = Var::new(float(sum_type(self.dtype), -0.0));
             for_range(first, first + segments_each, |segment| {
                 total.update(|total| total + chain(&operands, self.along_k, [batch, row, column], segment, AHEAD));

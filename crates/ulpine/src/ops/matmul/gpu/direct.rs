@@ -19,7 +19,7 @@ use super::hopper::{first_place, write_slice};
 use super::layout::{BLOCK_BYTES, CORE, CORE_BYTES, GROUP, STEP};
 use super::merge::Layers;
 use super::params::{Lines, Operands, extreme};
-use super::slices::{SLICE_LEN, WarpSums};
+use super::slices::{COLUMNS, SLICE_LEN, TOUCHING, WarpSums};
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
 
@@ -398,13 +398,11 @@ impl Pipeline<'_> {
         let warp_sums = WarpSums {
             batch: work.layer,
             corner: [work.corner[0] + row, work.corner[1]],
-            size: [16, self.spec.shape.tile[1]],
+            slices: [1, self.spec.shape.tile[1] / COLUMNS],
+            spacing: TOUCHING,
             write: &|number, slice| write_slice(&sums, number, slice, lane_index().opaque()),
             slice,
-            // With one segment to a tile there are no totals, so any address will do.
-            totals: self.operands.a.matrices.first.cast_pointer(),
-            is_first: constant(true),
-            is_last: constant(true),
+            totals: None,
         };
         warp_sums.finish_in_loop(&self.epilogue, (!self.spec.apart).then_some((&self.guard, lines)));
     }

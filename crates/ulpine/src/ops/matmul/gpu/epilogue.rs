@@ -148,8 +148,8 @@ impl Epilogue {
     }
 
     /// Whether C's rows can be stored in runs of four.
-    pub(super) fn is_aligned(&self) -> Val<bool> {
-        self.c_aligned
+    pub(super) fn has_whole_runs(&self) -> Val<bool> {
+        self.c_aligned & (self.n % 4).eq(0)
     }
 
     pub(super) fn corner(&self, batch: Val<u32>, row: Val<u32>, column: Val<u32>) -> Corner {

@@ -79,7 +79,7 @@ impl KernelSpec for Fma {
             } else {
                 fragment.sums.iter_mut().zip(refined).for_each(|(sum, refined)| *sum = refined::result(*sum, refined));
             }
-            epilogue.store(&fragment, &[]);
+            tile.finish(&fragment, &epilogue);
         })
     }
 }

@@ -6,9 +6,10 @@
 use ulpine_kernel::prelude::*;
 
 use super::super::SEGMENT;
-use super::epilogue::Fragment;
+use super::epilogue::{Epilogue, Fragment};
 use super::params::{Lines, Operands, float, sum_type, vector_width};
 use super::refined::{GROUP, RefinedSum};
+use super::slices::{self, PITCH, SLICE_LEN, WarpSums};
 
 /// How a block divides its work. All are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,15 +43,23 @@ impl FmaShape {
         (self.depth == GROUP && self.each[0] * self.each[1] <= 8).then_some(FmaShape { refined: true, ..self })
     }
 
+    fn buffers_len(&self) -> u32 {
+        self.tile.iter().map(|lines| 2 * staged_len(*lines, self.depth)).sum()
+    }
+
     fn shares_totals(&self) -> bool {
         self.each[0] * self.each[1] > TOTALS_IN_REGISTERS
     }
 
+    /// Whether a warp's float32 sums come in whole [slices].
+    fn has_slices(&self, dtype: DType, target: &Target) -> bool {
+        self.each.iter().all(|each| *each >= CHUNK) && dtype != DType::F64 && target.lanes == 32
+    }
+
     /// An upper bound on the shared memory that a tile takes.
     pub(super) fn shared_bytes(&self, dtype: DType, many_segments: bool) -> u32 {
-        let staged = self.tile.iter().map(|lines| 2 * staged_len(*lines, self.depth)).sum::<u32>();
         let totals = if many_segments && self.shares_totals() { self.tile[0] * self.tile[1] } else { 0 };
-        (staged + totals) * sum_type(dtype).size() as u32 + 256
+        (self.buffers_len() + totals) * sum_type(dtype).size() as u32 + 256
     }
 }
 
@@ -207,6 +216,8 @@ fn load_run(from: Shared<Untyped>, count: u32) -> Vec<Val<Untyped>> {
 pub(super) struct FmaTile {
     shape: FmaShape,
     stagers: [Stager; 2],
+    /// Those of both stagers.
+    buffers: Shared<Untyped>,
     many_segments: bool,
     shared_totals: Option<Shared<Untyped>>,
     /// The thread's first row and column in the tile.
@@ -216,9 +227,10 @@ pub(super) struct FmaTile {
 impl FmaTile {
     pub(super) fn new(shape: FmaShape, operands: &Operands, along_k: [bool; 2], many_segments: bool) -> FmaTile {
         let sum = sum_type(operands.a.matrices.first.dtype());
+        let buffers = shared_array_of("staged operands", sum, shape.buffers_len());
         let stagers = [(0, operands.a, -0.0), (1, operands.b, 0.0)].map(|(side, operand, padding)| {
             let (lines, depth) = (shape.tile[side], shape.depth);
-            let buffers = shared_array_of("staged operand", sum, 2 * staged_len(lines, depth));
+            let buffers = buffers.plus(side as u32 * 2 * staged_len(shape.tile[0], depth));
             Stager {
                 operand,
                 along_k: along_k[side],
@@ -238,7 +250,7 @@ impl FmaTile {
         let row = thread % 2 + thread / 16 % 2 * 2 + thread / 32 / groups_across * 4;
         let column = thread / 2 % 8 + thread / 32 % groups_across * 8;
         let corner = [row * shape.each[0].min(CHUNK), column * shape.each[1].min(CHUNK)];
-        FmaTile { shape, stagers, many_segments, shared_totals, corner }
+        FmaTile { shape, stagers, buffers, many_segments, shared_totals, corner }
     }
 
     /// Keeps B from pushing other data out of the cache, for a product that reads it only once.
@@ -273,7 +285,7 @@ impl FmaTile {
         [first_k, end_k]: [Val<i64>; 2],
     ) -> (Fragment, Vec<Val<Untyped>>) {
         let FmaShape { each, depth, .. } = self.shape;
-        let dtype = self.stagers[0].buffers.dtype();
+        let dtype = self.buffers.dtype();
         let feeds = [0, 1].map(|side| self.stagers[side].feed(batch, first[side], size[side], first_k));
         let (k_left, buffer) = (Var::new(end_k - first_k), Var::new(0u32));
         // Clamped to what one segment and the step after it can see, so that the inner loop counts in 32 bits.
@@ -328,9 +340,44 @@ impl FmaTile {
         (Fragment { batch, row, column, row_offsets, column_offsets, run: self.runs(1).1 as usize, sums }, refined)
     }
 
+    /// Finishes the sums that [`multiply`](Self::multiply) gave, in a block that multiplies nothing more.
+    pub(super) fn finish(&self, sums: &Fragment, epilogue: &Epilogue) {
+        if !self.shape.has_slices(self.buffers.dtype(), target()) {
+            return epilogue.store(sums, &[]);
+        }
+        let in_vectors = || epilogue.store_whole_runs(&epilogue.corner(sums.batch, sums.row, sums.column), sums);
+        let (each, in_slice) = (self.shape.each, [0, 1].map(|side| self.corner[side] % slices::TOUCHING[side]));
+        let write = |number: usize, slice: Shared<f32>| {
+            let (across, ours) = (each[1] / CHUNK, slice.at(in_slice[0] * PITCH + in_slice[1]));
+            for i in 0..CHUNK {
+                let first = (number as u32 / across * CHUNK + i) * each[1] + number as u32 % across * CHUNK;
+                store_run(
+                    ours.plus(i * PITCH).cast_pointer_to(DType::F32),
+                    &sums.sums[first as usize..][..CHUNK as usize],
+                );
+            }
+        };
+        // A thread's runs would otherwise be stored value by value, each of which fills a quarter of its sectors.
+        let by_rows = || {
+            let slices = each.map(|each| each / CHUNK);
+            sync_block();
+            WarpSums {
+                batch: sums.batch,
+                corner: [sums.row - in_slice[0], sums.column - in_slice[1]],
+                slices,
+                spacing: [0, 1].map(|side| self.shape.tile[side] / slices[side]),
+                write: &write,
+                slice: self.buffers.cast_pointer::<f32>().at(warp_index() * SLICE_LEN),
+                totals: None,
+            }
+            .finish_misaligned(epilogue);
+        };
+        if_else(epilogue.has_whole_runs(), in_vectors, by_rows);
+    }
+
     /// Runs `segment` until no K is left, and leaves the total of its results in `sums`.
     fn add_segments(&self, sums: &[Var<Untyped>], k_left: Var<i64>, segment: impl Fn()) {
-        let dtype = self.stagers[0].buffers.dtype();
+        let dtype = self.buffers.dtype();
         // Adding to -0 changes nothing, so the first segment needs no case of its own.
         let nothing = float(dtype, -0.0);
         let next_segment = || {

@@ -10,7 +10,7 @@ use ulpine_kernel::prelude::*;
 
 use super::guard::Line;
 use super::layout::{BLOCK_BYTES, CORE, CORE_BYTES, Encoding, GROUP, LOW_SCALE, STEP};
-use super::slices::{self, SLICE_LEN, WarpSums};
+use super::slices::{self, SLICE_LEN, Totals, WarpSums};
 use super::tiling::{TensorKernel, Tiling, Work, shared_room};
 
 /// Slots of shared memory that the loader fills and the computing warpgroups empty, in turn.
@@ -271,12 +271,15 @@ impl<'a> Pipeline<'a> {
         let warp_sums = WarpSums {
             batch: tile.layer,
             corner: [tile.corner[0] + warp * 16, tile.corner[1]],
-            size: [16, columns],
+            slices: [1, columns / slices::COLUMNS],
+            spacing: slices::TOUCHING,
             write: &write,
             slice: self.slices.at(warp * SLICE_LEN),
-            totals: self.tiling.totals.at((block_index() * rows + warp * 16) * columns),
-            is_first,
-            is_last,
+            totals: Some(Totals {
+                first: self.tiling.totals.at((block_index() * rows + warp * 16) * columns),
+                is_first,
+                is_last,
+            }),
         };
         let (Some(guard), Some((ring, shared)), Some(lines)) = (&self.tiling.guard, self.lines, lines) else {
             return warp_sums.finish(sums, &self.tiling.epilogue, None);

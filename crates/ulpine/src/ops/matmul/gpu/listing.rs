@@ -38,7 +38,11 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
             kernels.push(Listed::new(format!("matmul-fma-{shape}-{dtype}"), kernel, target));
         }
         let (along_k, epilogue) = turn(every, dtype);
-        kernels.push(Listed::new(format!("matmul-patches-{dtype}"), Patches { dtype, epilogue }, target));
+        kernels.push(Listed::new(
+            format!("matmul-patches-{dtype}"),
+            Patches { dtype, along_k, wide: [true, every > 2], epilogue },
+            target,
+        ));
         kernels.push(Listed::new(format!("matmul-chains-{dtype}"), Chains { dtype, along_k, epilogue }, target));
         kernels.push(Listed::new(
             format!("matmul-merge-{dtype}"),

@@ -11,7 +11,7 @@ use ulpine_kernel::{Rounding, Vendor};
 use super::feed::Feed;
 use super::layout::{CORE, Encoding, LOW_SCALE, STEP};
 use super::ring::Ring;
-use super::slices::{self, SLICE_LEN, WarpSums};
+use super::slices::{self, SLICE_LEN, Totals, WarpSums};
 use super::tiling::{TensorKernel, Tiling, Work, shared_room};
 
 /// The side of the tiles that warps multiply.
@@ -204,12 +204,15 @@ impl<'a, E: Factor<Sum = f32, Stored = E> + Element> Portable<'a, E> {
         let sums = WarpSums {
             batch: tile.layer,
             corner,
-            size,
+            slices: [0, 1].map(|side| size[side] / slices::TOUCHING[side]),
+            spacing: slices::TOUCHING,
             write: &write,
             slice: self.memory.cast_pointer::<f32>().at(warp * SLICE_LEN),
-            totals: self.tiling.totals.at((block_index() * self.warps.count() + warp) * (size[0] * size[1])),
-            is_first,
-            is_last,
+            totals: Some(Totals {
+                first: self.tiling.totals.at((block_index() * self.warps.count() + warp) * (size[0] * size[1])),
+                is_first,
+                is_last,
+            }),
         };
         let guard = self.tiling.guard.as_ref();
         let lines = guard.map(|guard| (guard, [0, 1].map(|side| guard.line(side, tile.batch, corner[side]))));

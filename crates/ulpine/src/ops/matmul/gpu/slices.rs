@@ -1,4 +1,4 @@
-//! Finishes a warp's tensor-core sums, a slice of 16 rows by 32 columns at a time.
+//! Finishes a warp's sums, a slice of 16 rows by 32 columns at a time.
 //!
 //! Each slice passes through shared memory, which turns the accumulators' scattered pairs into whole cache lines of C.
 //! The tensor cores are idle meanwhile, so the usual case is straight-line code with every check made once beforehand.
@@ -16,18 +16,28 @@ pub(super) const PITCH: u32 = COLUMNS + 8;
 /// Floats of shared memory for each warp.
 pub(super) const SLICE_LEN: u32 = ROWS * PITCH;
 
+/// The [`WarpSums::spacing`] of slices that touch.
+pub(super) const TOUCHING: [u32; 2] = [ROWS, COLUMNS];
+
 /// What one warp holds of a tile.
 pub(super) struct WarpSums<'a> {
     pub batch: Val<u32>,
     /// The first row and column.
     pub corner: [Val<u32>; 2],
-    /// Its rows and columns, in whole slices.
-    pub size: [u32; 2],
+    /// Its slices down and across, and the rows and the columns from the start of one to the next.
+    pub slices: [u32; 2],
+    pub spacing: [u32; 2],
     /// Stores the slice of a given number, counted row by row, with [`PITCH`] floats between its rows.
     pub write: &'a dyn Fn(usize, Shared<f32>),
     pub slice: Shared<f32>,
-    /// Holds the total of the tile's earlier segments, when these sums are not its first or not its last.
-    pub totals: Global<f32>,
+    /// `None` where a tile has one segment.
+    pub totals: Option<Totals>,
+}
+
+/// Which of its tile's segments some sums are, and where the total of the earlier ones is held.
+#[derive(Clone, Copy)]
+pub(super) struct Totals {
+    pub first: Global<f32>,
     pub is_first: Val<bool>,
     pub is_last: Val<bool>,
 }
@@ -67,7 +77,8 @@ impl WarpSums<'_> {
     pub(super) fn finish(&self, sums: &[Val<f32>], epilogue: &Epilogue, guard: Option<WarpGuard>) {
         let is_usual = Var::new(false);
         if epilogue.is_light() {
-            when(self.corner[0].lt(epilogue.m) & self.is_first & self.is_last, || {
+            let is_whole = self.totals.map_or_else(|| constant(true), |totals| totals.is_first & totals.is_last);
+            when(self.corner[0].lt(epilogue.m) & is_whole, || {
                 is_usual.set(guard.map_or_else(|| constant(true), |guard| self.are_all_trusted(sums, guard)))
             });
         }
@@ -79,22 +90,18 @@ impl WarpSums<'_> {
             }
         };
         // Where C's rows are not aligned, a lane takes a single column, and each store still fills a cache line.
-        if_else(epilogue.is_aligned() & (epilogue.n % 4).eq(0), || in_runs(4), || in_runs(1));
-    }
-
-    fn slices(&self) -> u32 {
-        self.size[1] / COLUMNS
+        if_else(epilogue.has_whole_runs(), || in_runs(4), || in_runs(1));
     }
 
     fn are_all_trusted(&self, sums: &[Val<f32>], (guard, [rows, columns]): WarpGuard) -> Val<bool> {
         let lane = lane_index().opaque();
         let rows = [0, 8].map(|offset| Line::load(rows.at(lane / 4 * 2).plus(2 * offset), 1)[0]);
-        let columns = Line::load(columns.at(lane * (2 * self.slices())), self.slices() as usize);
+        let columns = Line::load(columns.at(lane * (2 * self.slices[1])), self.slices[1] as usize);
         !any_lane(!guard.trusts(sums, Worst::of(&rows), Worst::of(&columns).of_warp()))
     }
 
     /// Reads a lane's part of the slice that `write` puts in shared memory.
-    fn exchange(&self, part: &Part, slice: Val<u32>, write: impl FnOnce()) -> Fragment {
+    fn exchange(&self, part: &Part, write: impl FnOnce()) -> Fragment {
         sync_warp();
         write();
         sync_warp();
@@ -103,7 +110,7 @@ impl WarpSums<'_> {
         Fragment {
             batch: self.batch,
             row: self.corner[0] + part.row,
-            column: self.corner[1] + part.column + slice * COLUMNS,
+            column: self.corner[1] + part.column,
             row_offsets: part.row_offsets().collect(),
             column_offsets: (0..part.run).collect(),
             run,
@@ -116,8 +123,8 @@ impl WarpSums<'_> {
         let new_corner = || epilogue.corner(self.batch, self.corner[0] + part.row, self.corner[1] + part.column);
         // Four rows' addresses are worth keeping from slice to slice; sixteen would spill.
         let kept_corner = (part.run > 1).then(new_corner);
-        for slice in 0..self.slices() {
-            let mut fragment = self.exchange(part, constant(0), || (self.write)(slice as usize, self.slice));
+        for slice in 0..self.slices[1] {
+            let mut fragment = self.exchange(part, || (self.write)(slice as usize, self.slice));
             fragment.column_offsets.iter_mut().for_each(|offset| *offset += slice * COLUMNS);
             if let (Some((_, [_, columns])), Some(rows)) = (guard, &rows) {
                 guard::unscale(&mut fragment, rows, &part.column_lines(columns, constant(slice)));
@@ -125,7 +132,7 @@ impl WarpSums<'_> {
             epilogue.store_whole_runs(&kept_corner.clone().unwrap_or_else(new_corner), &fragment);
         }
         if let Some((guard, _)) = guard {
-            for slice in (0..self.slices()).step_by(2) {
+            for slice in (0..self.slices[1]).step_by(2) {
                 let (row, column) = (self.corner[0] + lane % ROWS, self.corner[1] + (lane / ROWS + slice) * COLUMNS);
                 when(row.lt(epilogue.m) & column.lt(epilogue.n), || {
                     guard.clear_word(epilogue, self.batch, row, column)
@@ -137,34 +144,45 @@ impl WarpSums<'_> {
     /// Finishes any number of slices, wherever they lie, by the short loop alone.
     pub(super) fn finish_in_loop<S>(&self, epilogue: &Epilogue, guard: Option<WarpGuard<S>>) {
         let in_runs = |run| self.finish_with_checks(&Part::new(run), epilogue, guard);
-        if_else(epilogue.is_aligned(), || in_runs(4), || in_runs(1));
+        if_else(epilogue.has_whole_runs(), || in_runs(4), || in_runs(1));
+    }
+
+    /// The same for unguarded sums whose rows in C are misaligned.
+    pub(super) fn finish_misaligned(&self, epilogue: &Epilogue) {
+        self.finish_with_checks(&Part::new(1), epilogue, None::<WarpGuard>);
     }
 
     fn finish_with_checks<S>(&self, part: &Part, epilogue: &Epilogue, guard: Option<WarpGuard<S>>) {
         let lane = lane_index().opaque();
-        let slices = [self.size[0] / ROWS, self.slices()];
-        let [rows_inside, columns_inside] = [(0, epilogue.m, ROWS), (1, epilogue.n, COLUMNS)]
-            .map(|(side, end, each)| (end - self.corner[side].min(end)).div_ceil(each).min(slices[side]));
+        let (slices, spacing) = (self.slices, self.spacing);
+        let [rows_inside, columns_inside] = [(0, epilogue.m), (1, epilogue.n)]
+            .map(|(side, end)| (end - self.corner[side].min(end)).div_ceil(spacing[side]).min(slices[side]));
         let finish_slice = |down: Val<u32>, across: Val<u32>| {
             let slice = down * slices[1] + across;
             let write = |number: u32| when(slice.eq(number), || (self.write)(number as usize, self.slice));
-            let mut fragment = self.exchange(part, across, || (0..slices[0] * slices[1]).for_each(write));
-            fragment.row = (fragment.row + down * ROWS).opaque();
-            self.add_total(self.totals.at(slice * (ROWS * COLUMNS) + lane * 4), &mut fragment.sums);
-            when(self.is_last, || match guard {
+            let mut fragment = self.exchange(part, || (0..slices[0] * slices[1]).for_each(write));
+            (fragment.row, fragment.column) =
+                ((fragment.row + down * spacing[0]).opaque(), fragment.column + across * spacing[1]);
+            self.totals.inspect(|totals| totals.add(slice * (ROWS * COLUMNS) + lane * 4, &mut fragment.sums));
+            when(self.totals.map_or_else(|| constant(true), |totals| totals.is_last), || match guard {
                 Some((guard, [rows, columns])) => {
                     let (rows, columns) =
                         (part.row_lines(rows.at(down * (2 * ROWS))), part.column_lines(columns, across));
                     guard.finish(epilogue, fragment, &rows, &columns, COLUMNS / part.run);
                 }
-                None => epilogue.store(&fragment, &[]),
+                None => {
+                    epilogue.store_whole_runs(&epilogue.corner(self.batch, fragment.row, fragment.column), &fragment)
+                }
             });
         };
         for_range(0, rows_inside, |down| for_range(0, columns_inside, |across| finish_slice(down, across)));
     }
+}
 
-    /// Adds a lane's sums of one slice to its `total` of earlier segments, which it keeps for any later ones.
-    fn add_total(&self, total: Global<f32>, slice: &mut [Val<Untyped>]) {
+impl Totals {
+    /// Adds a lane's sums of one slice to their total at `place`, which it keeps for any later segments.
+    fn add(&self, place: Val<u32>, slice: &mut [Val<Untyped>]) {
+        let total = self.first.at(place);
         let sums: Vec<_> = slice.iter().map(|sum| Var::new(sum.typed::<f32>())).collect();
         let fours = || (0u32..).zip(sums.chunks(4)).map(|(i, sums)| (total.plus(i * 4 * target().lanes), sums));
         let values = |sums: &[Var<f32>]| sums.iter().map(|sum| sum.get()).collect::<Vec<_>>();
