@@ -83,7 +83,11 @@ impl Machine {
             Plan::Patches => self.patches(request),
             Plan::Dots => self.dots(request),
             Plan::Fma { shape, .. } => self.fma(shape, request, layers),
-            Plan::Tensor { encoding, shape, .. } if shape.maps(encoding) => self.mapped(shape, request, layers),
+            Plan::Tensor { encoding, shape, .. } if shape.maps(encoding) => {
+                let [packed, gathered] =
+                    self.mapped(shape, request, layers, [0, 1].map(|side| !request.looks_aligned(side)));
+                packed.min(gathered)
+            }
             Plan::Tensor { encoding, shape, .. } => self.tensor(encoding, shape, request, layers),
         };
         (product + merge) as u64
@@ -228,8 +232,20 @@ impl Machine {
             + overlapped(busy, STREAMING * passes * streaming(request, size))
     }
 
-    /// The Hopper pipeline on 16-bit operands, which are packed only if they are misaligned.
-    fn mapped(&self, shape: TensorShape, request: &Request, layers: f64) -> f64 {
+    /// Whether 16-bit operands that are `unmapped` are better gathered than packed.
+    pub(super) fn gathers(
+        &self,
+        shape: TensorShape,
+        request: &Request,
+        layers: Option<usize>,
+        unmapped: [bool; 2],
+    ) -> bool {
+        let [packed, gathered] = self.mapped(shape, request, layers.unwrap_or(1) as f64, unmapped);
+        gathered < packed
+    }
+
+    /// The Hopper pipeline on 16-bit operands, with those that are `unmapped` packed, and with them gathered.
+    fn mapped(&self, shape: TensorShape, request: &Request, layers: f64, unmapped: [bool; 2]) -> [f64; 2] {
         const START: f64 = 240.0;
         const PACK_START: f64 = 930.0;
         const PACK_RATE: f64 = 780.0;
@@ -239,21 +255,28 @@ impl Machine {
         const EACH_TILE: f64 = 1100.0;
         const EACH_OUTPUT: f64 = 0.068;
         /// More for each column of a tile at an edge.
-        const EACH_AT_EDGE: f64 = 6.7;
+        const EACH_AT_EDGE: f64 = 3.0;
+        /// To gather a step: the wait for memory, and each line.
+        const GATHER_WAIT: f64 = 500.0;
+        const EACH_GATHERED: f64 = 2.5;
         let (Extent { batch, m, n, k }, [rows, columns]) = (request.extent, shape.tile.map(f64::from));
-        let packed =
-            [(0, m), (1, n)].map(|(side, lines)| f64::from(!request.looks_aligned(side)) * tiles(lines, GROUP));
+        let packed = [(0, m), (1, n)].map(|(side, lines)| f64::from(unmapped[side]) * tiles(lines, GROUP));
         let packed = (packed[0] + packed[1]) * f64::from(GROUP) * batch as f64 * k as f64;
         let multiply = rows * (columns + WIDENING) * f64::from(STEP) / RATE;
         let step = overlapped(overlapped(multiply, (rows + columns) * EACH_LINE), EACH_STEP);
         let whole = (m as f64 / rows).floor() * (n as f64 / columns).floor() / shape.tiles(1, m, n) as f64;
         let finish = columns.min(n as f64) * (rows.min(m as f64) * EACH_OUTPUT + (1.0 - whole) * EACH_AT_EDGE);
         let waves = (shape.tiles(batch, m, n) as f64 * layers / self.multiprocessors).ceil();
-        let (multiplying, rounds) =
-            ((tiles(k, STEP) / layers).ceil() * step, (waves / f64::from(shape.resident())).ceil());
-        let busy = waves * (multiplying + finish) + rounds * EACH_TILE;
-        let product = overlapped(busy, streaming(request, 2.0));
-        START + f64::from(packed > 0.0) * PACK_START + packed / PACK_RATE + product
+        let (steps, rounds) = ((tiles(k, STEP) / layers).ceil(), (waves / f64::from(shape.resident())).ceil());
+        let busy = waves * (steps * step + finish) + rounds * EACH_TILE;
+        let product = START + overlapped(busy, streaming(request, 2.0));
+        let gathered = f64::from(unmapped[0]) * rows + f64::from(unmapped[1]) * columns;
+        let gathering = steps * (rounds * GATHER_WAIT + waves * gathered * EACH_GATHERED) + EACH_TILE + finish;
+        let can_gather = !shape.lends(Encoding::Native(request.dtype));
+        [
+            f64::from(packed > 0.0) * PACK_START + packed / PACK_RATE + product,
+            if can_gather { overlapped(product, gathering) } else { f64::INFINITY },
+        ]
     }
 
     fn tensor(&self, encoding: Encoding, shape: TensorShape, request: &Request, layers: f64) -> f64 {

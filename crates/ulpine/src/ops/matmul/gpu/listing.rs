@@ -92,7 +92,11 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
             let kernel = TensorKernel {
                 encoding,
                 shape,
-                readings: if shape.maps(encoding) { [Reading::AlongK, Reading::AcrossK] } else { [Reading::Packed; 2] },
+                readings: match shape.maps(encoding) {
+                    true if shape.lends(encoding) => [Reading::AlongK, Reading::AcrossK],
+                    true => [true, false].map(|along_k| Reading::Gathered { along_k }),
+                    false => [Reading::Packed; 2],
+                },
                 guarded: encoding.guarded().is_some(),
                 epilogue: turn(i, encoding.source()).1,
             };

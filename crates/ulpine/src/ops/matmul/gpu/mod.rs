@@ -37,6 +37,7 @@ use std::rc::Rc;
 
 pub use bound::error_constant;
 use chain::Chains;
+use cost::Machine;
 use dots::Dots;
 use doubles::Doubles;
 use fma::Fma;
@@ -49,6 +50,7 @@ use patches::Patches;
 use plan::{Plan, Request};
 pub(super) use prepacked::Prepacked;
 use tensor::{Feed, RedoPlan, TensorRun};
+use tiling::TensorShape;
 use vectors::Spread;
 
 use super::Explanation;
@@ -182,17 +184,29 @@ impl<'a> GpuCall<'a> {
             }
             Plan::Vectors { strands } => return Ok(Steps::Vectors(Spread::of(product, strands))),
             Plan::Tensor { encoding, shape, segment_steps, .. } => {
-                let maps = shape.maps(encoding);
-                let a = maps.then(|| Reading::of(&product.a, product.m, product.n));
-                let b = (maps && self.packed_b.is_none())
-                    .then(|| Reading::of(&product.b.transposed(), product.n, product.m));
-                let readings = [a, b].map(|reading| reading.unwrap_or(Reading::Packed));
+                let readings =
+                    if shape.maps(encoding) { self.readings(product, shape, layers) } else { [Reading::Packed; 2] };
                 (Feed::Packed(encoding, shape, readings), segment_steps)
             }
             Plan::Direct { shape, segment_steps } => (Feed::Direct(shape), segment_steps),
         };
         let redo = self.ranking.redo.ok_or_else(|| Error::Unavailable("no kernel can redo doubted outputs".into()))?;
         Ok(Steps::Tensor(TensorRun { feed, segment_steps, layers, redo }))
+    }
+
+    /// How the Hopper pipeline is to read 16-bit operands.
+    fn readings(&self, product: &Product, shape: TensorShape, layers: Option<usize>) -> [Reading; 2] {
+        let Product { m, n, a, b, .. } = *product;
+        let sides = [(Some(a), m, n), (self.packed_b.is_none().then(|| b.transposed()), n, m)];
+        let mapped = sides.map(|(lines, count, others)| lines.map(|lines| (lines, Reading::of(&lines, count, others))));
+        let unmapped = mapped.map(|side| matches!(side, Some((_, Reading::Packed))));
+        let request = Request { extent: Extent { batch: product.batch, m, n, k: product.k }, ..self.request };
+        let gathers = unmapped != [false; 2] && Machine::of(self.queue).gathers(shape, &request, layers, unmapped);
+        mapped.map(|side| match side {
+            Some((lines, Reading::Packed)) if gathers => Reading::Gathered { along_k: lines.runs_along_rows() },
+            Some((_, reading)) => reading,
+            None => Reading::Packed,
+        })
     }
 
     /// The largest panel whose scratch memory is within the budget and can be had, with that memory and its size.

@@ -33,7 +33,9 @@ impl Patches {
         let Product { dtype, batch, m, n, a, b, .. } = *product;
         let is_wide = |lines: Matrices, count: usize| match lines.runs_along_rows() {
             true => lines.has_aligned_rows(dtype, vector_width(dtype)),
-            false => lines.transposed().has_aligned_rows(dtype, vector_width(dtype)) && count.is_multiple_of(SIDE as usize),
+            false => {
+                lines.transposed().has_aligned_rows(dtype, vector_width(dtype)) && count.is_multiple_of(SIDE as usize)
+            }
         };
         let (along_k, wide) = (Operands::run_along_k(product), [is_wide(a, m), is_wide(b.transposed(), n)]);
         let (patches, mut args) = ([m, n].map(|lines| lines.div_ceil(SIDE as usize)), Args::new());
