@@ -35,13 +35,22 @@ UP_FN void up_sync_cluster_shared() {
 UP_FN up_u32 up_shared_address(char* p) { return (up_u32)__cvta_generic_to_shared(p); }
 "#;
 
+/// The compiler takes an ordinary vector store apart, and does not always put it together again.
+const VECTOR_STORES: &str = r#"#define UP_STORE(shape, slots, ...) asm volatile("st.global." shape " [%0], {" slots "};" :: "l"(p), __VA_ARGS__ : "memory")
+UP_FN void up_store(char* p, float2 v) { UP_STORE("v2.f32", "%1, %2", "f"(v.x), "f"(v.y)); }
+UP_FN void up_store(char* p, uint2 v) { UP_STORE("v2.u32", "%1, %2", "r"(v.x), "r"(v.y)); }
+UP_FN void up_store(char* p, double2 v) { UP_STORE("v2.f64", "%1, %2", "d"(v.x), "d"(v.y)); }
+UP_FN void up_store(char* p, float4 v) { UP_STORE("v4.f32", "%1, %2, %3, %4", "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)); }
+UP_FN void up_store(char* p, uint4 v) { UP_STORE("v4.u32", "%1, %2, %3, %4", "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)); }
+"#;
+
 fn is_vector(word: &str) -> bool {
     matches!(word, "float2" | "float4" | "double2" | "uint2" | "uint4")
 }
 
 impl Dialect for Cuda {
     fn prelude(&self, target: &Target) -> String {
-        [HELPERS, if target.cluster_blocks > 1 { CLUSTERS } else { "" }].concat()
+        [HELPERS, VECTOR_STORES, if target.cluster_blocks > 1 { CLUSTERS } else { "" }].concat()
     }
 
     fn launch_bounds(&self, kernel: &Kernel) -> String {
@@ -71,6 +80,7 @@ impl Dialect for Cuda {
 
     fn store(&self, word: &str, address: &str, value: &str, access: Access) -> String {
         match access {
+            Access::Plain | Access::ReadOnly if is_vector(word) => format!("up_store({address}, {value});"),
             Access::Plain | Access::ReadOnly => format!("*({word}*){address} = {value};"),
             Access::Streaming => format!("__stcs(({word}*){address}, {value});"),
             Access::Coherent if is_vector(word) => format!("__stcg(({word}*){address}, {value});"),

@@ -218,14 +218,14 @@ impl Printer<'_> {
         }
     }
 
-    fn takes_hint(&self, pointer: Register, access: Access) -> bool {
-        access != Access::Plain && matches!(self.kernel.type_of(pointer), Type::Pointer(Space::Global, _))
+    fn is_global(&self, pointer: Register) -> bool {
+        matches!(self.kernel.type_of(pointer), Type::Pointer(Space::Global, _))
     }
 
     fn load(&mut self, out: &[Register], from: Register, access: Access) {
         let (dtype, count) = (self.dtype(from), out.len());
         let word = c_word(dtype, count);
-        let loaded = match self.takes_hint(from, access) {
+        let loaded = match self.is_global(from) {
             true => self.dialect.load(word, &from.to_string(), access),
             false => format!("*({word}*){from}"),
         };
@@ -246,7 +246,7 @@ impl Printer<'_> {
             [only] => format!("({word}){only}"),
             _ => format!("up_bits<{word}>(up_vector<{}, {count}>{{{{{}}}}})", c_stored(dtype), join(values)),
         };
-        let statement = match self.takes_hint(to, access) {
+        let statement = match self.is_global(to) {
             true => self.dialect.store(word, &to.to_string(), &value, access),
             false => format!("*({word}*){to} = {value};"),
         };

@@ -40,7 +40,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
         let (along_k, epilogue) = turn(every, dtype);
         kernels.push(Listed::new(
             format!("matmul-patches-{dtype}"),
-            Patches { dtype, along_k, wide: [true, every > 2], epilogue },
+            Patches { dtype, along_k, wide: [true, every > 2], interleaved: every == 2, epilogue },
             target,
         ));
         kernels.push(Listed::new(format!("matmul-chains-{dtype}"), Chains { dtype, along_k, epilogue }, target));

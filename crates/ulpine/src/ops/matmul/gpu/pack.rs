@@ -1,8 +1,8 @@
 //! Packing: scales, splits and lays out both operands in one launch, and gathers what the guard needs.
 //!
-//! No value can be split before its line's largest magnitude is known. So a cluster holds whole lines in its registers
-//! and agrees on their maxima through shared memory, and memory is read once in any layout. Only what does not fit is
-//! read twice.
+//! No value can be split before its line's largest magnitude is known. So a *team*, which is a block or a cluster,
+//! holds whole lines in its registers and agrees on their maxima through shared memory. Memory is then read once in any
+//! layout, and only what does not fit is read twice.
 
 use ulpine_kernel::prelude::*;
 
@@ -39,8 +39,8 @@ impl Job {
         if self.from.runs_along_rows() { 2 } else { 32 }
     }
 
-    /// The most lines that a cluster of this many `threads` can hold whole. Half cache lines beat reading twice.
-    fn lines_per_cluster(&self, threads: u32) -> u32 {
+    /// The most lines that a team of this many `threads` can hold whole. Half cache lines beat reading twice.
+    fn lines_per_team(&self, threads: u32) -> u32 {
         let whole = (threads * HELD / self.octets()).min(GROUP);
         if whole >= self.least_lines().min(16) { 1 << whole.ilog2() } else { self.least_lines() }
     }
@@ -65,19 +65,18 @@ impl Pack {
     pub(super) unsafe fn launch(queue: &Queue, jobs: &[Job], k: usize, counter: u64) -> Result<()> {
         let wanted = jobs.iter().map(Job::threads_wanted).max().unwrap_or(1);
         let kernel = Pack { encoding: jobs[0].to.encoding, threads: if wanted <= 128 { 128 } else { 256 } };
-        let blocks = wanted.div_ceil(kernel.threads).min(queue.target().cluster_blocks);
-        let threads = blocks * kernel.threads;
-        let clusters = |job: &Job| job.to.matrices * job.to.groups * (GROUP / job.lines_per_cluster(threads)) as usize;
-
-        let mut args = Args::new();
-        args.value(k as u32).value(clusters(&jobs[0]) as u32).pointer(counter);
-        Divisor::push(blocks as usize, &mut args);
-        PRECISIONS.iter().for_each(|precision| _ = args.value(weight_of_faint(queue.target(), *precision, k)));
-        for job in [&jobs[0], &jobs[jobs.len() - 1]] {
-            JobParam::push(job, threads, k, &mut args);
+        let cluster = wanted.div_ceil(kernel.threads).min(queue.target().cluster_blocks);
+        let (mut args, mut clusters) = (Args::new(), [0; 2]);
+        for (job, clusters) in [&jobs[0], &jobs[jobs.len() - 1]].into_iter().zip(&mut clusters) {
+            let team = if job.threads_wanted() <= kernel.threads { 1 } else { cluster };
+            let teams = job.to.matrices * job.to.groups * (GROUP / job.lines_per_team(team * kernel.threads)) as usize;
+            *clusters = teams.div_ceil((cluster / team) as usize);
+            JobParam::push(job, [team, kernel.threads], k, &mut args);
         }
+        args.value(k as u32).value(clusters[0] as u32 * cluster).pointer(counter);
+        PRECISIONS.iter().for_each(|precision| _ = args.value(weight_of_faint(queue.target(), *precision, k)));
         // SAFETY: the caller's promise; the kernel checks every index against the sizes.
-        unsafe { queue.launch(&kernel, Grid::of_clusters(jobs.iter().map(clusters).sum(), blocks), &args) }
+        unsafe { queue.launch(&kernel, Grid::of_clusters(clusters[..jobs.len()].iter().sum(), cluster), &args) }
     }
 }
 
@@ -91,11 +90,14 @@ struct JobParam {
     from: MatricesParam,
     lines: Val<u32>,
     padded_lines: Divisor,
-    /// A *round* is as much of a line as the cluster's registers hold.
+    /// Through the whole batch.
+    all_lines: Val<u32>,
+    team_blocks: Divisor,
+    /// A *round* is as much of a line as the team's registers hold.
     rounds: Val<u32>,
     in_vectors: Val<bool>,
-    /// The base-2 logarithms of the lines that a cluster packs, and of those that neighbouring threads read.
-    cluster_bits: Val<u32>,
+    /// The base-2 logarithms of the lines that a team packs, and of those that neighbouring threads read.
+    team_bits: Val<u32>,
     neighbour_bits: Val<u32>,
     planes: Global<u8>,
     plane_bytes: Val<u64>,
@@ -108,9 +110,11 @@ impl JobParam {
             from: MatricesParam::declare("operand", dtype),
             lines: param("lines"),
             padded_lines: Divisor::declare("padded_lines"),
+            all_lines: param("all_lines"),
+            team_blocks: Divisor::declare("team_blocks"),
             rounds: param("rounds"),
             in_vectors: param("in_vectors"),
-            cluster_bits: param("cluster_bits"),
+            team_bits: param("team_bits"),
             neighbour_bits: param("neighbour_bits"),
             planes: pointer_param("planes"),
             plane_bytes: param("plane_bytes"),
@@ -118,13 +122,15 @@ impl JobParam {
         }
     }
 
-    fn push(job: &Job, threads: u32, k: usize, args: &mut Args) {
-        let (dtype, lines) = (job.to.encoding.source(), job.lines_per_cluster(threads));
+    fn push(job: &Job, [team_blocks, in_block]: [u32; 2], k: usize, args: &mut Args) {
+        let (threads, padded_lines) = (team_blocks * in_block, job.to.groups * GROUP as usize);
+        let (dtype, lines) = (job.to.encoding.source(), job.lines_per_team(threads));
         let in_vectors =
             job.from.has_aligned_rows(dtype, read_width(dtype)) && k.is_multiple_of(read_width(dtype) as usize);
         let neighbours = if job.from.runs_along_rows() { lines.min(CORE) } else { lines };
         MatricesParam::push(&job.from, args);
-        Divisor::push(job.to.groups * GROUP as usize, args.value(job.lines as u32));
+        Divisor::push(padded_lines, args.value(job.lines as u32));
+        Divisor::push(team_blocks as usize, args.value((job.to.matrices * padded_lines) as u32));
         args.value(job.octets().div_ceil(threads / lines * HELD))
             .value(in_vectors)
             .value(lines.ilog2())
@@ -143,9 +149,11 @@ impl JobParam {
             },
             lines: select(is_a, a.lines, b.lines),
             padded_lines: Divisor::either(is_a, a.padded_lines, b.padded_lines),
+            all_lines: select(is_a, a.all_lines, b.all_lines),
+            team_blocks: Divisor::either(is_a, a.team_blocks, b.team_blocks),
             rounds: select(is_a, a.rounds, b.rounds),
             in_vectors: select(is_a, a.in_vectors, b.in_vectors),
-            cluster_bits: select(is_a, a.cluster_bits, b.cluster_bits),
+            team_bits: select(is_a, a.team_bits, b.team_bits),
             neighbour_bits: select(is_a, a.neighbour_bits, b.neighbour_bits),
             planes: select(is_a, a.planes, b.planes),
             plane_bytes: select(is_a, a.plane_bytes, b.plane_bytes),
@@ -157,7 +165,7 @@ impl JobParam {
 /// One thread's share of one line.
 struct Share {
     job: JobParam,
-    /// The line's place among the cluster's, and among the operand's, counted through the batch.
+    /// The line's place among the team's, and among the operand's, counted through the batch.
     local: Val<u32>,
     line: Val<u32>,
     from: Global<Untyped>,
@@ -172,14 +180,16 @@ struct Share {
 }
 
 impl Share {
-    fn new(job: JobParam, threads: u32, cluster: Val<u32>, k: Val<u32>) -> Share {
+    fn new(job: JobParam, threads: u32, block: Val<u32>, k: Val<u32>) -> Share {
+        let [team, rank] = job.team_blocks.divide(block);
+        return_if((team << job.team_bits).ge(job.all_lines));
         let low_bits = |value: Val<u32>, bits: Val<u32>| value & ((constant(1u32) << bits) - 1);
-        let slot_bits = constant(threads.ilog2()) - job.cluster_bits;
+        let slot_bits = constant(threads.ilog2()) - job.team_bits;
         let beyond_neighbours = thread_index() >> job.neighbour_bits;
         let local =
             low_bits(thread_index(), job.neighbour_bits) + (beyond_neighbours >> slot_bits << job.neighbour_bits);
 
-        let line = (cluster << job.cluster_bits) + local;
+        let line = (team << job.team_bits) + local;
         let ([matrix, in_matrix], steps) = (job.padded_lines.divide(line), k.div_ceil(STEP));
         let in_block = line % GROUP / CORE * (STEP / CORE * CORE_BYTES) + line % CORE * (CORE_BYTES / CORE);
         let zero = constant_of(job.from.first.dtype(), 0);
@@ -190,8 +200,8 @@ impl Share {
             to: job.planes.at((line / GROUP).cast::<u64>() * steps.cast::<u64>() * u64::from(BLOCK_BYTES)).at(in_block),
             k: select(in_matrix.lt(job.lines), k, 0),
             has_whole_octets: (k % CORE).eq(0),
-            first_octet: (cluster_rank() << slot_bits) + low_bits(beyond_neighbours, slot_bits),
-            octet_stride: cluster_blocks() << slot_bits,
+            first_octet: (rank << slot_bits) + low_bits(beyond_neighbours, slot_bits),
+            octet_stride: job.team_blocks.value << slot_bits,
             octets: steps * (STEP / CORE),
             held: (0..HELD * CORE).map(|_| Var::new(zero)).collect(),
             job,
@@ -249,16 +259,27 @@ impl Share {
         });
         sync_block();
         tops.at(self.local).atomic_max(top);
-        sync_cluster_shared();
-        self.in_each_block(tops).into_iter().fold(constant(0), Val::max)
+        self.sync_team();
+        self.over_team(tops, Val::max)
     }
 
-    /// This line's entry of `array` in each block of the cluster, and zeros.
-    fn in_each_block(&self, array: Shared<u32>) -> Vec<Val<u32>> {
-        let entry = |rank: u32| array.at(self.local).in_block(constant(rank).min(cluster_blocks() - 1));
-        (0..target().cluster_blocks)
-            .map(|rank| entry(rank).load_if(cluster_blocks().gt(rank), 0, Access::Plain))
-            .collect()
+    fn is_in_cluster(&self) -> Val<bool> {
+        self.job.team_blocks.value.gt(1)
+    }
+
+    fn sync_team(&self) {
+        if_else(self.is_in_cluster(), sync_cluster_shared, sync_block);
+    }
+
+    /// Combines this line's entries of `array` in the team's blocks.
+    fn over_team(&self, array: Shared<u32>, combine: fn(Val<u32>, Val<u32>) -> Val<u32>) -> Val<u32> {
+        let (ours, all) = (array.at(self.local), Var::unset());
+        let entry = |rank: u32| {
+            ours.in_block(constant(rank).min(cluster_blocks() - 1)).load_if(cluster_blocks().gt(rank), 0, Access::Plain)
+        };
+        let in_cluster = || all.set((0..target().cluster_blocks).map(entry).fold(constant(0), combine));
+        if_else(self.is_in_cluster(), in_cluster, || all.set(ours.load()));
+        all.get()
     }
 
     fn scale_and_split(&self, encoding: Encoding, weights: [Val<f32>; 2]) {
@@ -274,10 +295,10 @@ impl Share {
             for (all, ours) in [(all_nonzeros, nonzeros), (all_clear, clear)] {
                 all.at(self.local).atomic_add(ours.get().cast::<u32>());
             }
-            sync_cluster_shared();
+            self.sync_team();
             when(self.first_octet.eq(0), || {
-                let [nonzeros, clear] = [all_nonzeros, all_clear]
-                    .map(|all| self.in_each_block(all).into_iter().fold(constant(0), |sum, count| sum + count));
+                let [nonzeros, clear] =
+                    [all_nonzeros, all_clear].map(|all| self.over_team(all, |sum, count| sum + count));
                 for ((precision, weight), table) in PRECISIONS.into_iter().zip(weights).zip(self.job.tables) {
                     let line = Line::new(precision, weight, top, nonzeros, nonzeros - clear);
                     table.at(self.line.cast::<u64>() * 2).store_vector(&[line.unscale, line.floor], Access::Plain);
@@ -316,28 +337,25 @@ impl Share {
         });
         report();
         // A block must outlive the others' reads of its shared memory.
-        when(cluster_blocks().gt(1), sync_cluster_shared);
+        when(self.is_in_cluster(), sync_cluster_shared);
     }
 }
 
 impl KernelSpec for Pack {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
         build("matmul_pack", target, Block::of(self.threads).resident(512 / self.threads), || {
-            let (k, a_clusters, counter) =
-                (param::<u32>("k"), param::<u32>("a_clusters"), pointer_param::<u64>("counter"));
-            let cluster_blocks = Divisor::declare("cluster_blocks");
-            let weights = PRECISIONS.map(|_| param::<f32>("weight_of_faint"));
             let [a, b] = [(); 2].map(|()| JobParam::declare(self.encoding.source()));
+            let (k, a_blocks, counter) = (param::<u32>("k"), param::<u32>("a_blocks"), pointer_param::<u64>("counter"));
+            let weights = PRECISIONS.map(|_| param::<f32>("weight_of_faint"));
             await_previous_kernel();
             release_next_kernel();
             when((block_index() | thread_index()).eq(0), || counter.store(0));
 
-            let [cluster, _] = cluster_blocks.divide(block_index());
-            let is_a = cluster.lt(a_clusters);
+            let is_a = block_index().lt(a_blocks);
             let share = Share::new(
                 JobParam::either(is_a, &a, &b),
                 self.threads,
-                select(is_a, cluster, cluster - a_clusters),
+                select(is_a, block_index(), block_index() - a_blocks),
                 k,
             );
             match self.encoding {

@@ -23,6 +23,8 @@ pub(super) struct Patches {
     pub along_k: [bool; 2],
     /// Whether each operand can be read in vectors.
     pub wide: [bool; 2],
+    /// Whether neighbouring threads take neighbouring columns, so that they fill sectors of a misaligned C.
+    pub interleaved: bool,
     pub epilogue: EpilogueSpec,
 }
 
@@ -42,7 +44,9 @@ impl Patches {
         Operands::push(product, &mut args);
         Epilogue::push(product, &mut args);
         patches.iter().for_each(|count| Divisor::push(*count, &mut args));
-        let kernel = Patches { dtype, along_k, wide, epilogue: EpilogueSpec::of(product) };
+        let has_runs = product.c.has_aligned_rows(dtype, vector_width(dtype)) && n.is_multiple_of(SIDE as usize);
+        let interleaved = !has_runs && (along_k[1] || !wide[1]);
+        let kernel = Patches { dtype, along_k, wide, interleaved, epilogue: EpilogueSpec::of(product) };
         // SAFETY: the caller's promise; the kernel checks every index against the sizes.
         unsafe { queue.launch(&kernel, Grid::of((batch * patches[0] * patches[1]).div_ceil(THREADS as usize)), &args) }
     }
@@ -57,8 +61,8 @@ struct Band {
 }
 
 impl Band {
-    fn new(operand: Lines, along_k: bool, wide: bool, batch: Val<u32>, [first, end]: [Val<u32>; 2]) -> Band {
-        let lines = (0..SIDE).map(|i| operand.at(batch, (first + i).min(end - 1), constant(0))).collect();
+    fn new(operand: Lines, along_k: bool, wide: bool, batch: Val<u32>, [first, step, end]: [Val<u32>; 3]) -> Band {
+        let lines = (0..SIDE).map(|i| operand.at(batch, (first + step * i).min(end - 1), constant(0))).collect();
         Band { lines, k_stride: if wide && along_k { constant(1) } else { operand.k_stride() }, along_k, wide }
     }
 
@@ -107,9 +111,11 @@ impl KernelSpec for Patches {
             let [batch, patch_row] = down.divide(band);
             return_if(batch.ge(epilogue.batch));
 
-            let (row, column, k) = (patch_row * SIDE, patch_column * SIDE, operands.k.cast::<u32>());
-            let a = Band::new(operands.a, self.along_k[0], self.wide[0], batch, [row, epilogue.m]);
-            let b = Band::new(operands.b, self.along_k[1], self.wide[1], batch, [column, epilogue.n]);
+            let (row, k) = (patch_row * SIDE, operands.k.cast::<u32>());
+            let (column, step) =
+                if self.interleaved { (patch_column, across.value) } else { (patch_column * SIDE, constant(1)) };
+            let a = Band::new(operands.a, self.along_k[0], self.wide[0], batch, [row, constant(1), epilogue.m]);
+            let b = Band::new(operands.b, self.along_k[1], self.wide[1], batch, [column, step, epilogue.n]);
             a.prefetch(k, patch_column, across.value);
             b.prefetch(k, patch_row, down.value);
 
@@ -123,17 +129,20 @@ impl KernelSpec for Patches {
             };
             range(0, k / SIDE * SIDE).step_by(SIDE).run(|k| add(k, SIDE));
             for_range(k / SIDE * SIDE, k, |k| add(k, 1));
-            let (offsets, sums) = (Vec::from_iter(0..SIDE), sums.into_iter().map(Var::get).collect());
-            let fragment = Fragment {
-                batch,
-                row,
-                column,
-                row_offsets: offsets.clone(),
-                column_offsets: offsets,
-                run: SIDE as usize,
-                sums,
-            };
-            epilogue.store(&fragment, &[]);
+            let run = if self.interleaved { 1 } else { SIDE };
+            for first in (0..SIDE).step_by(run as usize) {
+                let rows = sums.chunks(SIDE as usize).flat_map(|row| &row[first as usize..][..run as usize]);
+                let fragment = Fragment {
+                    batch,
+                    row,
+                    column: column + step * first,
+                    row_offsets: (0..SIDE).collect(),
+                    column_offsets: (0..run).collect(),
+                    run: run as usize,
+                    sums: rows.map(|sum| sum.get()).collect(),
+                };
+                epilogue.store(&fragment, &[]);
+            }
         })
     }
 }

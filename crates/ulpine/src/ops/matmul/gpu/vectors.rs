@@ -43,7 +43,7 @@ pub(super) fn strands(dtype: DType, extent: Extent) -> u32 {
     // A strand has about four runs, or eight if one block can then hold them all.
     let runs = extent.k.div_ceil(run_len(dtype));
     let most = if runs <= 8 * THREADS as usize { runs.div_ceil(4).min(THREADS as usize) } else { runs.div_ceil(4) };
-    (1usize << filling.ilog2()).min(most.next_power_of_two()) as u32
+    filling.min(most).next_power_of_two() as u32
 }
 
 /// What a thread reads.
@@ -94,11 +94,12 @@ impl Spread {
         let columns = source.columns(product.dtype) as usize;
         let units_in =
             |bytes: usize| (bytes / product.dtype.size()).min(product.n.next_power_of_two()).div_ceil(columns) as u32;
-        // A block reads whole cache lines across K, or less if that spares a second launch.
+        // A block reads whole cache lines across K, or less if that spares a small product a second launch.
+        let is_small = product.batch * product.n * product.k * product.dtype.size() < 8 << 20;
         let neighbours = match units_in(if columns > 1 { 64 } else { 16 }) {
             _ if !source.goes_across() => 1,
-            least if strands * least <= THREADS => least,
-            _ => units_in(128),
+            least if strands * least <= THREADS && (is_small || columns > 1) => least,
+            _ => units_in(if columns > 1 { 128 } else { 256 }),
         };
         Spread { source, strands, in_block: strands.min(THREADS / neighbours).max(strands / THREADS) }
     }
