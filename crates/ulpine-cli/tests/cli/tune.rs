@@ -45,12 +45,24 @@ fn a_file_can_be_added_to() {
 }
 
 #[test]
+fn an_earlier_release_loses_no_winner_even_if_its_kernel_is_gone() {
+    let (folder, mut file) = tuned();
+    file.as_object_mut().unwrap().remove("checksum");
+    (file["release"], file["winners"][0]["kernel"]) = ("0.0.1".into(), "retired".into());
+    folder.write("old.json", file.to_string());
+    folder.run(&format!("{MATMUL} --device sim:sm_80 --tuning old.json")).says(&[]);
+    folder.run(&format!("{TUNE} --shape 2x3x4 --tuning old.json")).says(&["winners: 2"]);
+    let saved: serde_json::Value = serde_json::from_slice(folder.read("tuning.json").as_ref()).unwrap();
+    assert!(saved["winners"].as_array().unwrap().contains(&file["winners"][0]));
+}
+
+#[test]
 fn a_bad_file_is_named_before_anything_is_written_and_can_be_made_again() {
     let (folder, mut file) = tuned();
-    file["release"] = "0.0.1".into();
-    folder.write("stale.json", file.to_string());
+    file["version"] = 2.into();
+    folder.write("later.json", file.to_string());
     folder.write("cut.json", &folder.read("tuning.json")[..200]);
-    for (name, fault) in [("stale.json", "stale"), ("cut.json", "damaged"), ("none.json", "cannot read")] {
+    for (name, fault) in [("later.json", "version 2"), ("cut.json", "damaged"), ("none.json", "cannot read")] {
         folder.run(&format!("{MATMUL} --tuning {name}")).fails(&[name, fault]);
         for device in ["cpu", "sim:sm_80"] {
             let mut command = folder.command(&format!("{MATMUL} --device {device}"));
@@ -58,5 +70,5 @@ fn a_bad_file_is_named_before_anything_is_written_and_can_be_made_again() {
         }
     }
     assert!(!folder.path("c.npy").exists());
-    Ran::of(folder.command(&format!("{TUNE} --shape 2x2x2")).env("ULPINE_TUNING", "stale.json")).says(&["winners: 1"]);
+    Ran::of(folder.command(&format!("{TUNE} --shape 2x2x2")).env("ULPINE_TUNING", "later.json")).says(&["winners: 1"]);
 }

@@ -44,7 +44,7 @@ struct Header {
 struct Contents {
     format: String,
     version: u64,
-    /// The release of Ulpine whose kernels were timed.
+    /// The release of Ulpine that wrote the file, for the reader only: a call checks each winner before it uses it.
     release: String,
     /// Absent from a file that was edited on purpose.
     checksum: Option<String>,
@@ -86,7 +86,7 @@ pub(super) fn refusal(path: &Path, fault: &str) -> Error {
     Error::Value(format!("the tuning file {} {fault}; make a new one with `ulpine tune`", path.display()))
 }
 
-/// The winners in a whole file from this release.
+/// The winners in a whole file, whichever release wrote it.
 pub(super) fn read(path: &Path) -> Result<Vec<Winner>> {
     let mut bytes = Vec::new();
     let read = File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
@@ -95,12 +95,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Winner>> {
         return Err(refusal(path, &format!("is over the limit of {} MiB", MOST_BYTES >> 20)));
     }
     let text = str::from_utf8(&bytes).map_err(|error| refusal(path, &format!("is not UTF-8 text ({error})")))?;
-    match parse(text).map_err(|fault| refusal(path, &fault))? {
-        Contents { release, winners, .. } if release == RELEASE => Ok(winners),
-        Contents { release, .. } => {
-            Err(refusal(path, &format!("is stale: it is from Ulpine {release}, not {RELEASE}")))
-        }
-    }
+    parse(text).map(|contents| contents.winners).map_err(|fault| refusal(path, &fault))
 }
 
 pub(super) fn write(path: &Path, winners: Vec<Winner>) -> Result<()> {
@@ -120,10 +115,9 @@ mod tests {
 
     const VERSION_1: &str = include_str!("../../tests/fixtures/tuning-v1.json");
 
-    /// Reads `text` from a file, as if this release had made it.
     fn read_text(text: &str) -> Result<Vec<Winner>, String> {
         let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, text.replace("\"0.1.0\"", &format!("{RELEASE:?}"))).unwrap();
+        fs::write(&file, text).unwrap();
         read(file.path()).map_err(|error| error.to_string()).inspect_err(|message| {
             assert!(message.contains(file.path().to_str().unwrap()), "{message}");
         })
@@ -145,9 +139,15 @@ mod tests {
     }
 
     #[test]
-    fn a_stale_or_damaged_file_is_named_and_refused() {
+    fn a_file_from_another_release_opens_whole() {
+        for release in ["0.0.9", "7.0.0"] {
+            assert_eq!(read_text(&VERSION_1.replace("0.1.0", release)).unwrap(), read_text(VERSION_1).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_damaged_file_is_named_and_refused() {
         for (old, new, fault) in [
-            ("0.1.0", "0.0.9", "is stale: it is from Ulpine 0.0.9"),
             ("\"version\": 1", "\"version\": 2, \"new\": []", "version 2; expected"),
             ("128x64", "128x65", "checksum is wrong"),
             ("\"checksum\"", "\"cheksum\"", "unknown field `cheksum`"),

@@ -112,7 +112,7 @@ pub(crate) fn remember(class: &Class, tuned: &Tuned) -> Result<()> {
     Ok(())
 }
 
-/// Adds a tuning file's winners to this process's, and counts them. A stale or damaged file is an error, and adds none.
+/// Adds a tuning file's winners to this process's, and counts them. A damaged file is an error, and adds none.
 pub fn load(path: impl AsRef<Path>) -> Result<usize> {
     let table = read_table(path.as_ref())?;
     let count = table.len();

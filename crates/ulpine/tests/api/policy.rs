@@ -176,7 +176,7 @@ fn the_tuning_variable_is_read_at_every_call() {
         let (file, fixture) = (tempfile::NamedTempFile::new().unwrap(), include_str!("../fixtures/tuning-v1.json"));
         set("ULPINE_TUNING", file.path().to_str());
         assert_refused(ulpine::tune::winners(), &["ULPINE_TUNING", "damaged"]);
-        std::fs::write(&file, fixture.replace("0.1.0", env!("CARGO_PKG_VERSION"))).unwrap();
+        std::fs::write(&file, fixture).unwrap();
         for (value, winners) in [(file.path().to_str(), 2), (None, 0), (file.path().to_str(), 2), (Some(""), 0)] {
             set("ULPINE_TUNING", value);
             assert_eq!(ulpine::tune::winners().unwrap(), winners);
