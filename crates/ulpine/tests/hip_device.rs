@@ -132,7 +132,8 @@ fn streams_are_ordered_and_timed(mock: &Mock) -> Result<()> {
     let array = stream.zeros::<u8>(&[5])?.on(&gpu)?;
     array.to_vec()?;
     drop((array, stream));
-    let expected = ["allocate 5 on 1", "0 follows 1", "await 0", "1 follows 0", "free on 1", "destroy stream 1"];
+    let expected =
+        ["allocate 5 on 1", "0 follows 1", "await 0", "1 follows 0", "free on 1", "await 1", "destroy stream 1"];
     assert_eq!(mock.calls(), expected.map(|call| format!("0: {call}")));
 
     assert_eq!(gpu.time(|| Ok(()))?, Duration::from_millis(1));

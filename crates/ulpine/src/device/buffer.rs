@@ -21,7 +21,8 @@ pub struct Allocation {
 /// A source of device memory other than Ulpine's own pool, such as PyTorch's allocator.
 ///
 /// # Safety
-/// The memory is valid for work queued on `stream` from now until its owner is dropped, even if that work runs later.
+/// The memory has the size that was asked for and is aligned to 256 bytes. It is valid for work queued on `stream` from
+/// now until its owner is dropped, even if that work runs later.
 pub unsafe trait Allocator: Send + Sync {
     /// At least `bytes`, which is not 0, for work on `stream`.
     fn allocate(&self, bytes: usize, stream: usize) -> Result<Allocation>;

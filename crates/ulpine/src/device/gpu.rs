@@ -53,6 +53,8 @@ pub(crate) type RawStream = usize;
 pub(crate) type RawEvent = usize;
 
 /// A back end. Addresses are device addresses, and all work is ordered on the stream that is named.
+///
+/// Streams and events are passed as bare handles. They must come from a live `Queue` of this GPU, or its events.
 pub(crate) trait Gpu: Any + Send + Sync {
     fn info(&self) -> &GpuInfo;
 

@@ -26,6 +26,8 @@ pub(super) trait Context: Copy + Send + Sync + 'static {
     /// The numbers of two attributes of a device.
     const MULTIPROCESSORS: c_uint;
     const CACHE_BYTES: c_uint;
+    /// Whether the driver promises to finish the work on a stream that is destroyed.
+    const FINISHES_DESTROYED_STREAMS: bool = true;
 
     /// The driver, started at the first call.
     fn start() -> Result<&'static Api>;
@@ -91,7 +93,7 @@ impl<C: Context> Card<C> {
         let (name, count, maker) = (Self::name(api, ordinal), api.device_count, api.brand.maker);
         ensure!(ordinal < count, Unavailable, "{name} was asked for, but this machine has {count} {maker} GPUs");
         let (mut device, mut model, mut memory_bytes) = (0, [0u8; 256], 0);
-        // SAFETY: the driver writes no more than it is given room for.
+        // SAFETY: the ordinal is below the count. The driver writes a handle, a size, and at most 255 bytes of name.
         unsafe {
             api.device(&mut device, ordinal as c_int)?;
             api.device_name(model.as_mut_ptr().cast(), 255, device)?;
@@ -114,7 +116,7 @@ impl<C: Context> Card<C> {
     fn event_on(&self, stream: RawStream, flags: c_uint) -> Result<RawEvent> {
         let _current = self.context.enter()?;
         let mut event = 0;
-        // SAFETY: the stream is live, and the event is new.
+        // SAFETY: the driver writes one handle. That event and the stream, which its `Queue` keeps, are this GPU's.
         unsafe {
             self.api.create_event(&mut event, flags)?;
             self.api.record_event(event, stream).inspect_err(|_| self.destroy_event(event))?;
@@ -155,7 +157,7 @@ impl<C: Context> Gpu for Card<C> {
 
     unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize, stream: RawStream) -> Result<()> {
         let _current = self.context.enter()?;
-        // SAFETY: the caller's promise; `to` is borrowed until the wait below.
+        // SAFETY: the caller vouches for both ranges until we return, and the wait below ends the copy before that.
         unsafe { self.api.download(to, from, bytes, stream) }?;
         self.synchronize(stream)
     }
@@ -188,7 +190,8 @@ impl<C: Context> Gpu for Card<C> {
             other => other,
         };
         let (mut module, mut function) = (0, 0);
-        // SAFETY: `binary` is whole machine code, and each handle comes from the call before.
+        // SAFETY: `binary` is the compiler's whole image and is never freed, `symbol` ends in a NUL, each handle comes from
+        // the call before, and the GPU is current.
         unsafe {
             self.api.load_module(&mut module, binary.as_ptr().cast()).map_err(blame_versions)?;
             self.api.function(&mut function, module, symbol.as_ptr())?;
@@ -205,6 +208,9 @@ impl<C: Context> Gpu for Card<C> {
 
     fn destroy_stream(&self, stream: RawStream) {
         if let Ok(_current) = self.context.enter() {
+            if !C::FINISHES_DESTROYED_STREAMS {
+                let _ = self.synchronize(stream);
+            }
             // SAFETY: `create_stream` made it, and its last handle is gone.
             let _ = unsafe { self.api.destroy_stream(stream) };
         }
@@ -212,7 +218,7 @@ impl<C: Context> Gpu for Card<C> {
 
     fn synchronize(&self, stream: RawStream) -> Result<()> {
         let _current = self.context.enter()?;
-        // SAFETY: the stream is live.
+        // SAFETY: its `Queue` keeps the stream alive.
         unsafe { self.api.await_stream(stream) }
     }
 
@@ -228,7 +234,7 @@ impl<C: Context> Gpu for Card<C> {
     fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         let _current = self.context.enter()?;
         let mut status = api::NOT_CAPTURING;
-        // SAFETY: the stream is live.
+        // SAFETY: its `Queue` keeps the stream alive, and the driver writes one enum, which is 32 bits in both headers.
         unsafe { self.api.capture_status(stream, &mut status) }.map(|()| status != api::NOT_CAPTURING)
     }
 
@@ -239,7 +245,7 @@ impl<C: Context> Gpu for Card<C> {
     fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         let _current = self.context.enter()?;
         let mut milliseconds = 0.0;
-        // SAFETY: `record` made both events.
+        // SAFETY: `record` made both events, with timing on, and their owner has yet to destroy them.
         unsafe {
             self.api.await_event(end)?;
             self.api.elapsed(&mut milliseconds, start, end)?;

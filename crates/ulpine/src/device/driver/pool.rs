@@ -48,7 +48,7 @@ impl Pool {
 
     pub(super) fn allocate(&self, bytes: usize, stream: RawStream) -> Result<u64> {
         let mut address = 0;
-        // SAFETY: the pool and the stream are live.
+        // SAFETY: the pool is never destroyed, its `Queue` keeps the stream alive, and the driver writes one address.
         unsafe { self.api.allocate(&mut address, bytes, self.handle, stream) }?;
         self.follow(self.live_bytes.fetch_add(bytes as u64, Ordering::Relaxed) + bytes as u64);
         Ok(address)

@@ -29,6 +29,8 @@ struct Properties {
     after: [u8; 56],
 }
 
+const _: () = assert!(size_of::<Properties>() == 1472);
+
 #[rustfmt::skip]
 type Launch = unsafe extern "C" fn(
     Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, RawStream, *mut *mut c_void, *mut *mut c_void,
@@ -65,7 +67,7 @@ impl OwnFunctions {
 
 fn explain(status: Status) -> String {
     let Ok(own) = OwnFunctions::get() else { return "unknown error".into() };
-    // SAFETY: the runtime gives a static string for any status.
+    // SAFETY: neither takes a pointer, and the runtime gives a static string even for a status that it does not know.
     unsafe {
         // The thread keeps its last error, which PyTorch would take for a failure of its own next launch.
         (own.take_last_error)();
@@ -94,6 +96,7 @@ impl Context for Hip {
     type Current = Current;
     const MULTIPROCESSORS: c_uint = 63;
     const CACHE_BYTES: c_uint = 19;
+    const FINISHES_DESTROYED_STREAMS: bool = false;
 
     fn start() -> Result<&'static Api> {
         static API: OnceLock<Result<Api>> = OnceLock::new();
@@ -110,7 +113,7 @@ impl Context for Hip {
     fn open(api: &'static Api, device: c_int) -> Result<(Hip, &'static Target)> {
         let own = OwnFunctions::get()?;
         let mut properties = Properties { before: [0; _], architecture: [0; _], after: [0; _] };
-        // SAFETY: the runtime fills in one structure.
+        // SAFETY: the runtime fills in one `hipDeviceProp_tR0600`, whose 1,472 bytes and alignment `Properties` has.
         HIP.check("hipGetDeviceProperties", unsafe { (own.properties)(&mut properties, device) })?;
         // Code that is compiled for the bare name runs with either setting of each feature.
         let name = properties.architecture.split(|byte| b":\0".contains(byte)).next().unwrap_or_default();
@@ -124,7 +127,7 @@ impl Context for Hip {
     fn enter(self) -> Result<Current> {
         self.api.require_no_fork()?;
         let mut device = 0;
-        // SAFETY: the runtime has started, and writes one integer.
+        // SAFETY: the runtime started in this process. It writes one integer, and `self.device` is one that it gave.
         unsafe {
             HIP.check("hipGetDevice", (self.own.current_device)(&mut device))?;
             if device == self.device {
@@ -168,7 +171,8 @@ impl Function for HipFunction {
             let blocks = most.min(grid.blocks - first) as c_uint;
             let mut params = parameters(args.iter().chain([&first, &grid.blocks]));
             let (params, extra) = (params.as_mut_ptr(), ptr::null_mut());
-            // SAFETY: the runtime only reads the parameters, before it returns; the rest is the caller's promise.
+            // SAFETY: `params` points at a word for each of the kernel's parameters, which the runtime copies before it
+            // returns, and the part has fewer than 2^32 threads. What the kernel touches is the caller's promise.
             let status =
                 unsafe { (gpu.own.launch)(handle, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, params, extra) };
             HIP.check("hipModuleLaunchKernel", status)

@@ -90,7 +90,7 @@ impl Rocm {
         let loaded = WANTED.files.iter().filter(|_| !is_named).find_map(|file| Found::loaded(file));
         let mut runtime = loaded.map_or_else(|| WANTED.find(), Ok)?;
         let (function, mut number) = ("hipRuntimeGetVersion", 0);
-        // SAFETY: the type is the one in hip_runtime_api.h, and the function writes one integer.
+        // SAFETY: it writes one `int`, which has the size of a `u32`. If it fails, the version 0 is refused below.
         unsafe { runtime.function::<unsafe extern "C" fn(*mut u32) -> c_int>(function)?(&mut number) };
         runtime.path = runtime.file_with(function).unwrap_or(runtime.path);
 
