@@ -7,12 +7,15 @@ use crate::support::{Placed, Placement, Random, Sample, refused, same_bits, uplo
 use crate::{Checked, Context, Need, Stop, Suite, check};
 
 /// Shapes with the output's axes from minor to major: part of a tile, whole tiles, and several.
-const REORDERED: [(&str, [&[usize]; 2]); 6] = [
+const REORDERED: [(&str, [&[usize]; 2]); 9] = [
     ("2x2x3", [&[2, 2, 3], &[1, 2, 0]]),
     ("2x32x32", [&[2, 32, 32], &[1, 2, 0]]),
     ("2x70x35", [&[2, 70, 35], &[1, 2, 0]]),
     ("2x70x7x5", [&[2, 70, 7, 5], &[0, 2, 3, 1]]),
     ("2x14x5x35", [&[2, 14, 5, 35], &[0, 3, 1, 2]]),
+    ("1403x4x3", [&[1403, 4, 3], &[1, 2, 0]]),
+    ("9001x2", [&[9001, 2], &[0, 1]]),
+    ("2500x8", [&[2500, 8], &[0, 1]]),
     ("rank8", [&[2, 3, 2, 3, 2, 3, 2, 3], &[1, 7, 3, 0, 5, 2, 6, 4]]),
 ];
 

@@ -29,12 +29,12 @@ impl Place {
     }
 
     /// Moves to the element that is number `index` among those of `axes`, the first of which turns fastest.
-    pub(super) fn located<I: Integer + Element>(self, axes: &[AxisParams], index: Val<I>) -> Place {
+    pub(super) fn located(self, axes: &[AxisParams], index: Val<u32>) -> Place {
         match axes {
             [] => self,
             [last] => self.moved(*last, index.cast()),
             [axis, rest @ ..] => {
-                let size = axis.size.cast::<I>();
+                let size = axis.size.cast::<u32>();
                 self.moved(*axis, (index % size).cast()).located(rest, index / size)
             }
         }

@@ -1,33 +1,53 @@
-//! One element to a thread, found by division: for copies whose planes are too small to fill a tile.
+//! Elements found by division: for copies whose planes are too small to fill a tile.
 
 use ulpine_kernel::prelude::*;
 
 use super::addressing::{THREADS, Words, parameters};
 use super::plan::Plan;
+use super::tiled::FEW_ELEMENTS;
 use crate::device::{Grid, KernelSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Flat {
     pub element: usize,
     pub outer_axes: usize,
+    /// The last axis is cut into this many parts. A thread takes the same place in each, and so divides only once.
+    pub parts: u32,
 }
 
 impl Flat {
     pub(super) fn choose(plan: &Plan) -> (Flat, Grid) {
-        let flat = Flat { element: plan.element, outer_axes: plan.outer.len() };
-        (flat, Grid::of(plan.elements().div_ceil(THREADS as usize)))
+        let last = plan.outer.last().unwrap_or(&plan.across).size;
+        let most = if plan.elements() <= FEW_ELEMENTS { 1 } else { (32 / plan.element).min(8) };
+        let parts = most.min(last.next_power_of_two());
+        let threads = plan.elements() / last * last.div_ceil(parts);
+        let flat = Flat { element: plan.element, outer_axes: plan.outer.len(), parts: parts as u32 };
+        (flat, Grid::of(threads.div_ceil(THREADS as usize)))
     }
 }
 
 impl KernelSpec for Flat {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
         build("copy_flat", target, Block::of(THREADS), || {
-            let (first, axes) = parameters(2 + self.outer_axes);
-            let elements = axes.iter().fold(constant(1_u64), |count, axis| count * axis.size.cast::<u64>());
-            let index = block_index().cast::<u64>() * u64::from(THREADS) + thread_index().cast::<u64>();
-            return_if(index.ge(elements));
-            let (place, words) = (first.located(&axes, index), Words::of(self.element));
-            words.store(place.to, &words.load(place.from, 1, constant(true)));
+            let (mut place, axes) = parameters(2 + self.outer_axes);
+            let mut index = block_index().cast::<u64>() * u64::from(THREADS) + thread_index().cast::<u64>();
+            let last = axes[axes.len() - 1];
+            for &axis in &axes[..axes.len() - 1] {
+                let size = axis.size.cast::<u64>();
+                (place, index) = (place.moved(axis, (index % size).cast()), index / size);
+            }
+            let part = last.size.cast::<u64>().div_ceil(u64::from(self.parts));
+            return_if(index.ge(part));
+
+            let words = Words::of(self.element);
+            let read = |number: u32| {
+                let position = (index + part * u64::from(number)).cast::<i64>();
+                let (place, inside) = (place.moved(last, position), position.lt(last.size));
+                (place.to, inside, words.load(place.from, 1, inside))
+            };
+            for (to, inside, value) in Vec::from_iter((0..self.parts).map(read)) {
+                when(inside, || words.store(to, &value));
+            }
         })
     }
 }

@@ -138,6 +138,6 @@ pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {
         tiled("channels-1-byte", 1, [1024, 3], false, 1),
         tiled("rows-4-byte", 4, [4096, 1], false, 1),
         tiled("rows-16-byte", 16, [64, 16], false, 1),
-        Listed::new("copy/flat-8-byte", Flat { element: 8, outer_axes: 3 }, target),
+        Listed::new("copy/flat-8-byte", Flat { element: 8, outer_axes: 3, parts: 4 }, target),
     ]
 }

@@ -12,10 +12,8 @@ use crate::device::{Grid, KernelSpec};
 
 const INNER: usize = 0;
 const ACROSS: usize = 1;
-/// The least side of a tile. Sides are powers of four, so that few variants are ever compiled.
-const NARROWEST: u32 = 4;
 /// Up to this many, fetching a tile's longer code takes more time than it saves.
-const FEW_ELEMENTS: usize = 1 << 14;
+pub(super) const FEW_ELEMENTS: usize = 1 << 14;
 /// The most interleaved channels, such as an image's colours, that are separated with no shared memory.
 const MOST_CHANNELS: usize = 8;
 
@@ -59,7 +57,7 @@ impl Tiled {
         let tiles =
             |[width, height]: [u32; 2]| inner.size.div_ceil(width as usize) * across.size.div_ceil(height as usize);
         let preferred = if transposes { area.isqrt() } else { area };
-        let widths = (1..=area.ilog(NARROWEST)).map(|power| NARROWEST.pow(power));
+        let widths = (1..=area.ilog2()).map(|power| 1u32 << power);
         let candidates = widths.filter(|&width| !transposes || width < area).chain([preferred]);
         // The shape nearest the preferred one, among those that are not much emptier than the fullest.
         let fewest = candidates.clone().map(shape).map(tiles).min()?;
