@@ -1,10 +1,10 @@
 //! Reductions and scans: their one order of summation, and the kernels that fuse them with other work.
 
 use ulpine::policy::Settings;
-use ulpine::{Array, Axes, Determinism, Fused, bf16};
+use ulpine::{Array, Axes, Determinism, Device, Fused, bf16};
 
 use super::fuse::{Placing, evaluate, placed};
-use crate::support::{Random, close, refused, same_bits, upload};
+use crate::support::{Random, close, refused, same_arrays, same_bits, upload};
 use crate::{Checked, Context, Need, Suite, check};
 
 /// A matrix whose rows are reduced: their number and length, and its place.
@@ -36,6 +36,15 @@ const LARGE: &[(&str, Rows)] = &[
     ("tall", ([64, 70_000], (&[1, 64], 0))),
 ];
 
+/// Arrays whose middle axis is reduced: the shape, and its place.
+const BATCHES: &[(&str, ([usize; 3], Placing))] = &[
+    ("two-columns", ([3, 700, 2], (&[1400, 2, 1], 0))),
+    ("three-columns", ([2, 20_000, 3], (&[60_000, 3, 1], 0))),
+    ("eight-columns", ([5, 2448, 8], (&[19_584, 8, 1], 0))),
+    ("other-axes-swapped", ([8, 132, 64], (&[1, 512, 8], 0))),
+    ("other-axes-swapped-long", ([3, 600, 37], (&[1, 111, 3], 0))),
+];
+
 pub(super) fn declare(suite: &mut Suite) {
     type Test = fn(&Context, &Rows) -> Checked;
     let tests: [(_, Test); _] =
@@ -44,6 +53,7 @@ pub(super) fn declare(suite: &mut Suite) {
         suite.cases(name, SMALL.iter().copied(), test);
         suite.cases(name, LARGE.iter().copied(), test).requires(Need::Hardware);
     }
+    suite.cases("MiddleAxis", BATCHES.iter().copied(), middle_axis).requires(Need::Gpu);
     suite.case("InvariantIgnoresStrides", invariant_ignores_strides);
     suite.case("LayerNorm", layer_norm);
     suite.case("Accumulators", accumulators);
@@ -117,6 +127,16 @@ fn softmax(context: &Context, rows: &Rows) -> Checked {
     }
     close(&found, &exact, |index| 2e-6 * exact[index])?;
     same_bits(&found, &alone)
+}
+
+/// A GPU walks these in an order of its own, and gets the CPU's bits.
+fn middle_axis(context: &Context, (shape, placing): &([usize; 3], Placing)) -> Checked {
+    for text in ["softmax(a, 1)", "cumsum(float64(a), 1)", "argmin(float64(a), 1)"] {
+        let run =
+            |device: &Device| Fused::parse(text, &["a"])?.run(&[(&placed::<f32>(device, 1, shape, *placing)?).into()]);
+        same_arrays(&run(&context.device)?[0], &run(&Device::cpu())?[0]).map_err(|stop| stop.at(text))?;
+    }
+    Ok(())
 }
 
 fn invariant_ignores_strides(context: &Context) -> Checked {

@@ -78,7 +78,7 @@ pub(crate) enum Action {
     /// Combines a row by `Add`, `Min` or `Max`: neighbours in pairs, then neighbouring pairs, and so on.
     Reduce(Primitive),
     /// The `u64` index along a row of the first element at which `Reduce` by `Min` or `Max` finds its result; or the
-    /// second operand there, if there is one. Only the CPU has it.
+    /// second operand there, if there is one. A GPU needs that operand, takes its least, and compares only integers.
     Locate(Primitive),
     /// The second operand, plus the first's sum over the elements before this one. That sum is taken as whole
     /// subtrees of `Reduce`'s tree, which are added largest first.
@@ -171,8 +171,9 @@ impl Program {
         self.steps.iter().any(|step| step.action == Action::Scan)
     }
 
+    /// Whether it finds an index along a row, which depends on the order of the row's axes.
     pub(crate) fn locates(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step.action, Action::Locate(_)))
+        self.steps.iter().any(|step| matches!(step.action, Action::Locate(_)) && step.operands.len() == 1)
     }
 
     /// Whether all that it writes comes from one round of reductions, so that it never needs an element twice.

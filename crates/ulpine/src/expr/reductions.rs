@@ -28,7 +28,14 @@ impl Builder {
     }
 
     /// The least `position`, a `u64` below `count`, at which `x` has its [`extreme`](Self::extreme).
-    pub(crate) fn arg_extreme(&mut self, x: Value, greatest: bool, position: Value, count: usize) -> Value {
+    pub(crate) fn arg_extreme(
+        &mut self,
+        x: Value,
+        greatest: bool,
+        position: Value,
+        count: usize,
+        on_cpu: bool,
+    ) -> Value {
         let number = self.numeric(x);
         let key = self.rank(number, greatest);
         let first = if self.dtype(key) == DType::U32 && u32::try_from(count).is_ok() {
@@ -38,6 +45,8 @@ impl Builder {
             let both = self.apply(Or, &[high, position]);
             let least = self.reduce(Min, both);
             self.widen(least, DType::U32)
+        } else if !on_cpu {
+            self.locate(Min, key, Some(position))
         } else {
             let least = self.reduce(Min, key);
             let is_other = self.apply(Ne, &[key, least]);

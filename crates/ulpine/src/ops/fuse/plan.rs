@@ -424,7 +424,7 @@ impl Planner<'_> {
             }
             Reduction::ArgMin | Reduction::ArgMax => {
                 let position = draft.counter(&without(&draft.domain.shape, !along, true), Frame::Whole)?;
-                draft.builder.arg_extreme(x, reduction == Reduction::ArgMax, position, count)
+                draft.builder.arg_extreme(x, reduction == Reduction::ArgMax, position, count, self.on_cpu)
             }
         })
     }

@@ -1,6 +1,7 @@
 //! Reductions and scans of a tile's rows, in the order of the one tree: within a thread, then across lanes, warps and
 //! blocks.
 
+use smallvec::SmallVec;
 use ulpine_kernel::prelude::*;
 
 use super::addressing::Thread;
@@ -8,7 +9,7 @@ use super::kernel::Cells;
 use super::lookback::Chain;
 use super::tile::Reach;
 use crate::expr::gpu::{apply, extreme};
-use crate::expr::program::{Action, Primitive, Step};
+use crate::expr::program::{Action, Extent, Primitive, Step};
 use crate::ops::fuse::geometry::{ALONG, ROWS};
 
 type Value = Val<Untyped>;
@@ -25,9 +26,10 @@ pub(super) struct Combiner {
 }
 
 impl Combiner {
-    fn of(step: &Step) -> Combiner {
-        let primitive = if let Action::Reduce(primitive) = step.action { primitive } else { Primitive::Add };
-        Combiner { primitive, identity: constant_of(step.dtype, step.identity()), is_ordered: step.depends_on_order() }
+    fn of(action: Action, dtype: DType) -> Combiner {
+        let step = Step { action, operands: SmallVec::new(), dtype, extent: Extent::Row };
+        let primitive = if let Action::Reduce(primitive) = action { primitive } else { Primitive::Add };
+        Combiner { primitive, identity: constant_of(dtype, step.identity()), is_ordered: step.depends_on_order() }
     }
 
     fn both(self, a: Value, b: Value) -> Value {
@@ -92,6 +94,32 @@ impl Combiner {
     }
 }
 
+/// The totals of the warps that share a row.
+struct WarpTotals {
+    first: Shared<Untyped>,
+    stride: u32,
+    warps: u32,
+}
+
+impl WarpTotals {
+    fn subtree(&self, first: Shared<Untyped>, warps: u32, combiner: Combiner) -> Value {
+        combiner.tree(&Vec::from_iter((0..warps).map(|warp| first.plus(warp * self.stride).load())))
+    }
+
+    fn all(&self, combiner: Combiner) -> Value {
+        self.subtree(self.first, self.warps, combiner)
+    }
+
+    /// `start` combined with the warps before `own`: one subtree for each bit of that number.
+    fn before(&self, own: Val<u32>, start: Value, combiner: Combiner) -> Value {
+        (0..self.warps.next_power_of_two().ilog2()).rev().map(|place| 1u32 << place).fold(start, |start, size| {
+            let is_set = (own & size).ne(0);
+            let first = self.first.at(select(is_set, own & !(2 * size - 1), 0) * self.stride);
+            select(is_set, combiner.both(start, self.subtree(first, size, combiner)), start)
+        })
+    }
+}
+
 impl Thread<'_> {
     /// The bits of a lane's index that run along a row, and how many warps share a row.
     fn sharing(&self) -> (u32, u32) {
@@ -117,8 +145,8 @@ impl Thread<'_> {
         }
     }
 
-    /// Publishes `totals`, and gives the function that reads the one of some number from every warp that shares the row.
-    fn gather(&self, totals: &[Value]) -> impl Fn(usize) -> Vec<Value> + use<> {
+    /// Publishes each of `totals` to the warps that share its row.
+    fn gather(&self, totals: &[Value]) -> Vec<WarpTotals> {
         let (tile, (lane_bits, warps)) = (&self.kernel.tile, self.sharing());
         // Lanes that hold different rows use different banks.
         let rows = tile.threads[ROWS] as u32;
@@ -130,19 +158,39 @@ impl Thread<'_> {
             places.iter().zip(totals).for_each(|(place, &total)| place.at(own).store(total));
         });
         sync_block();
-        move |number| (0..warps).map(|warp| places[number].plus(warp * warp_step).load()).collect()
+        places.into_iter().map(|first| WarpTotals { first, stride: warp_step, warps }).collect()
     }
 
-    /// The results of a round of reductions, each given with its operand.
-    pub(super) fn reduce(&mut self, round: &[(&Step, &Cells)], is_last: bool) -> Vec<Cells> {
+    /// The results of a round's steps, whose operands are among `cells`.
+    pub(super) fn round(&mut self, steps: &[&Step], cells: &[Cells], is_last: bool) -> Vec<Cells> {
+        let tile = self.kernel.tile;
+        let reduction = |step: &&Step| {
+            let (Action::Reduce(primitive) | Action::Locate(primitive)) = step.action else { unreachable!("a scan") };
+            let operand = &cells[step.operands[0]];
+            (Combiner::of(Action::Reduce(primitive), operand.at(0, 0).dtype()), operand)
+        };
+        let mut results = self.reduce(&Vec::from_iter(steps.iter().map(reduction)), is_last);
+        for (step, result) in steps.iter().zip(&mut results) {
+            let (Action::Locate(_), &[keys, positions]) = (step.action, &step.operands[..]) else { continue };
+            let least = Combiner::of(Action::Reduce(Primitive::Min), step.dtype);
+            let candidates = Cells::from_fn([tile.steps, tile.vector], |step, element| {
+                let is_found = cells[keys].at(step, element).eq(result.at(step, element));
+                select(is_found, cells[positions].at(step, element), least.identity)
+            });
+            *result = self.reduce(&[(least, &candidates)], is_last).remove(0);
+        }
+        results
+    }
+
+    /// The results of reductions that share their barriers, each given with its operand.
+    fn reduce(&mut self, round: &[(Combiner, &Cells)], is_last: bool) -> Vec<Cells> {
         self.forget_bounds();
         let tile = self.kernel.tile;
         let inside =
             Cells::from_fn([tile.steps, tile.vector], |step, element| self.is_inside(ALONG, step, element).untyped());
         let is_cut_in_stretch = tile.across || self.kernel.is_ragged;
         let (mut combiners, mut totals) = (Vec::new(), Vec::new());
-        for &(step, cells) in round {
-            let combiner = Combiner::of(step);
+        for &(combiner, cells) in round {
             let masked = |step, element, value| select(inside.at(step, element).typed(), value, combiner.identity);
             let shares = if is_cut_in_stretch {
                 self.shares(|step, element| masked(step, element, cells.at(step, element)))
@@ -163,7 +211,7 @@ impl Thread<'_> {
         }
         if self.sharing().1 > 1 {
             let of_warps = self.gather(&totals);
-            totals = combiners.iter().enumerate().map(|(number, combiner)| combiner.tree(&of_warps(number))).collect();
+            totals = of_warps.iter().zip(&combiners).map(|(totals, &combiner)| totals.all(combiner)).collect();
         }
         if tile.reach == Reach::Cluster {
             totals = self.cluster_totals(&combiners, &totals, is_last);
@@ -174,29 +222,30 @@ impl Thread<'_> {
 
     /// Elements past the row's end come after all that matter, so they need no mask.
     pub(super) fn scan(&mut self, step: &Step, cells: &Cells, start: &Cells, chain: Option<Chain>) -> Cells {
-        let (tile, combiner, (lane_bits, warps)) = (self.kernel.tile, Combiner::of(step), self.sharing());
+        let (tile, combiner, (lane_bits, warps)) =
+            (self.kernel.tile, Combiner::of(step.action, step.dtype), self.sharing());
         let shares = self.shares(|step, element| cells.at(step, element));
         let mut starts: Vec<_> = (0..shares.len()).map(|row| start.at(0, row)).collect();
         if warps > 1 {
             let totals: Vec<_> = shares.iter().map(|share| combiner.warp_total(share, lane_bits)).collect();
-            let of_warps = self.gather(&totals);
-            for (row, start) in starts.iter_mut().enumerate() {
+            for (of_warps, start) in self.gather(&totals).iter().zip(&mut starts) {
                 if let (Some(chain), Reach::Chain(levels)) = (chain, tile.reach) {
-                    *start = chain.start_of(self.segment.cast(), combiner.tree(&of_warps(row)), levels, combiner);
+                    *start = chain.start_of(self.segment.cast(), of_warps.all(combiner), levels, combiner);
                 }
-                // Reading them again is cheaper than the registers that would keep them through the chain.
-                let (own, all) = (self.warp(), combiner.starts(&of_warps(row), *start));
-                *start = (1..warps).fold(all[0], |chosen, warp| select(own.eq(warp), all[warp as usize], chosen));
+                *start = of_warps.before(self.warp(), *start, combiner);
             }
         }
 
+        // Each stretch is finished before the next is begun, or what all their climbs met would fill the registers.
         let finish = |(share, start): (&Share, Value)| -> Share {
-            let climbs = share.iter().map(|stretch| combiner.climb(combiner.tree(stretch), lane_bits));
-            let (totals, siblings): (Vec<_>, Vec<_>) = climbs.unzip();
-            let stretches = share.iter().zip(combiner.starts(&totals, start)).zip(siblings);
-            stretches
-                .map(|((stretch, start), siblings)| combiner.starts(stretch, combiner.descend(start, &siblings)))
-                .collect()
+            let mut totals = Vec::new();
+            let stretches = share.iter().map(|stretch| {
+                let (total, siblings) = combiner.climb(combiner.tree(stretch), lane_bits);
+                totals.push(total);
+                let start = combiner.starts(&totals, start)[totals.len() - 1];
+                combiner.starts(stretch, combiner.descend(start, &siblings))
+            });
+            stretches.collect()
         };
         let results: Vec<_> = shares.iter().zip(starts).map(finish).collect();
         Cells::from_fn([tile.steps, tile.vector], |step, element| {

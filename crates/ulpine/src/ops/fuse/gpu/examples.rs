@@ -37,6 +37,8 @@ const EXAMPLES: &[Example] = &[
     ("layer-norm", LAYER_NORM, DType::F32, &[&[4096, 8192], &[8192], &[8192]]),
     ("cumsum", "cumsum(a)", DType::F32, &[&[1 << 28]]),
     ("cumsum-f64", "cumsum(a)", DType::F64, &[&[1 << 26]]),
+    ("cumsum-f64-odd", "cumsum(a)", DType::F64, &[&[(1 << 26) + 1]]),
+    ("cumsum-f64-columns", "cumsum(a, 0)", DType::F64, &[&[132, 4096]]),
     ("cumsum-columns", "cumsum(a, 0)", DType::F32, &[&[256, 4096]]),
 ];
 

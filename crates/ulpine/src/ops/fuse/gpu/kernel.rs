@@ -166,12 +166,12 @@ impl Recorder<'_> {
                         apply(primitive, step.dtype, &values.collect::<Vec<_>>())
                     })]
                 }
-                Action::Reduce(_) => {
-                    let round = rest.iter().take_while(|step| step.is_collective() && step.operands[0] < cells.len());
-                    let round: Vec<_> = round.map(|step| (step, &cells[step.operands[0]])).collect();
-                    thread.reduce(&round, round.len() == rest.len())
+                Action::Reduce(_) | Action::Locate(_) => {
+                    let is_ready =
+                        |step: &&Step| step.is_collective() && step.operands.iter().all(|&of| of < cells.len());
+                    let round = Vec::from_iter(rest.iter().take_while(is_ready));
+                    thread.round(&round, cells, round.len() == rest.len())
                 }
-                Action::Locate(_) => unreachable!("it is planned only for the CPU"),
                 Action::Scan => vec![thread.scan(step, operands[0], operands[1], *chain)],
             };
             cells.extend(made);

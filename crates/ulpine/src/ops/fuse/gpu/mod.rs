@@ -1,6 +1,7 @@
 //! Programs on a GPU. One kernel generator covers them all: each thread keeps its part of a tile in registers.
 
 mod addressing;
+mod arrange;
 mod collective;
 mod examples;
 mod kernel;

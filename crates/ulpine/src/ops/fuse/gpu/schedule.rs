@@ -6,6 +6,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::addressing::Parameters;
+use super::arrange::arrange;
 use super::kernel::TileKernel;
 use super::lookback;
 use super::tile::{Reach, Tile};
@@ -101,6 +102,10 @@ struct Scheduler<'a> {
 
 impl Engine for Scheduler<'_> {
     type Tile = Tile;
+
+    fn arrange(&self, program: &Program, geometry: &mut Geometry) {
+        arrange(program, geometry);
+    }
 
     fn tile(&self, program: &Program, geometry: &Geometry) -> (Tile, Option<Cut>) {
         let tile = Tile::choose(program, geometry, self.queue.target());

@@ -122,7 +122,8 @@ fn vector_for(program: &Program, geometry: &Geometry, space: usize, limit: usize
         && !arrays.clone().any(|operand| is_one_access(geometry, operand, space, 2))
     {
         // Narrow elements that are only read are still best taken a few to a thread, for a quarter of the shuffles.
-        return 4;
+        // Across rows, each also has sums of its own to merge.
+        return if geometry.across { 2 } else { 4 };
     }
     let takes = |operand: &Operand, vector| is_one_access(geometry, operand, space, vector);
     while vector > 1
@@ -149,7 +150,7 @@ impl Tile {
         let resident_threads = match burden.instructions * burden.widest {
             _ if program.has_scan() && burden.widest == 4 => 768,
             _ if program.has_scan() && across => 384,
-            _ if program.has_scan() => 640,
+            _ if program.has_scan() => 512,
             ..=600 => 1024,
             _ => 384,
         };
@@ -190,7 +191,9 @@ impl Tile {
         lanes: usize,
         most_blocks: usize,
     ) -> Tile {
-        let (vectors, most_steps) = (length.div_ceil(self.vector), burden.held() / self.vector);
+        // A scan's blocks wait for each other, so its speed follows the bytes that they hold meanwhile.
+        let held = if program.has_scan() { burden.held() * burden.widest / 4 } else { burden.held() };
+        let (vectors, most_steps) = (length.div_ceil(self.vector), held / self.vector);
         // Enough lanes for whole sectors come first; then half the registers; then more warps; then the rest.
         let line = (if program.only_reduces() { 16 } else { 32 } / self.vector).max(most_steps / 2);
         let mut steps = (vectors.next_power_of_two() / line).clamp(1, (most_steps / 2).max(1));
@@ -223,9 +226,7 @@ impl Tile {
             ..self
         };
         if program.has_scan() {
-            // Values of 8 bytes need more registers, of which smaller blocks leave fewer unused.
-            let threads = 1024 / burden.widest;
-            return cut(threads, Reach::Chain(super::lookback::levels(needed.div_ceil(threads))));
+            return cut(256, Reach::Chain(super::lookback::levels(needed.div_ceil(256))));
         }
         // Idle threads still run every instruction, and smaller blocks overlap each other's phases better.
         let fitting = [256, 128, 512, 1024].into_iter().filter(|threads| needed <= threads * most_blocks);
@@ -246,9 +247,9 @@ impl Tile {
 
     /// The fewest threads that hold whole rows in a block, or else in a cluster of up to `most_blocks`.
     fn across_rows(self, counts: [usize; 2], held: usize, lanes: usize, most_blocks: usize) -> Tile {
-        let [small, large] =
-            [256, 512].map(|threads| self.spread_across(counts, (held / self.vector).min(16), threads, threads, lanes));
-        let choices = [(small, 1), (large, 1), (small, most_blocks), (large, most_blocks)];
+        let [small, medium, large] = [256, 384, 512]
+            .map(|threads| self.spread_across(counts, (held / self.vector).min(16), threads, threads, lanes));
+        let choices = [(small, 1), (medium, 1), (large, 1), (small, most_blocks), (large, most_blocks)];
         match choices.into_iter().find(|(tile, blocks)| counts[ALONG] <= tile.size()[ALONG] * blocks) {
             Some((tile, blocks)) if blocks > 1 => Tile { reach: Reach::Cluster, ..tile },
             Some((tile, _)) => tile,

@@ -1,0 +1,76 @@
+//! Restating a geometry so that the threads which share a sector of memory run together. No result changes.
+
+use smallvec::smallvec;
+
+use crate::expr::program::{Extent, Program};
+use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
+
+/// The least that memory moves at once.
+const SECTOR_BYTES: usize = 32;
+/// With fewer elements along the fastest axis, a tile already spans the denser one.
+const LEAST_TURNED: usize = 1024;
+/// A warp that spans this many of the denser axis still has a few neighbours along the other.
+const MOST_INTERLEAVED: usize = 8;
+
+pub(super) fn arrange(program: &Program, geometry: &mut Geometry) {
+    match (program.rounds, geometry.across) {
+        (0, false) => arrange_elements(program, geometry),
+        (1.., true) => arrange_columns(program, geometry),
+        _ => {}
+    }
+}
+
+/// Elementwise work on a transposed array with a short dense axis.
+fn arrange_elements(program: &Program, geometry: &mut Geometry) {
+    let extents = program.steps.iter().map(|step| step.extent);
+    if extents.chain(program.stores.iter().map(|store| store.extent)).all(|extent| extent != Extent::Row)
+        && geometry.count(ROWS) == 1
+        && geometry.sizes[ALONG][0] >= LEAST_TURNED
+        && let Some(axis) = denser_axis(geometry, ALONG)
+    {
+        turn(geometry, axis);
+    }
+}
+
+/// Reductions and scans whose rows lie side by side in memory.
+fn arrange_columns(program: &Program, geometry: &mut Geometry) {
+    let bytes = streamed(geometry).map(|operand| operand.element_bytes).max().unwrap_or(4);
+    let (width, length) = (geometry.sizes[ROWS][0], geometry.count(ALONG));
+    let writes = program.stores.iter().any(|store| store.extent == Extent::Element);
+    // So few columns fill no sector, and a block does better to walk down one while the cache serves the others.
+    if writes && width.saturating_pow(2) <= 2 * SECTOR_BYTES / bytes && (64..=1 << 18).contains(&length) {
+        geometry.across = false;
+    } else if let Some(axis) = denser_axis(geometry, ROWS)
+        && geometry.sizes[ROWS][axis] <= MOST_INTERLEAVED
+        && geometry.sizes[ROWS][axis] < width
+    {
+        geometry.sizes[ROWS][..=axis].rotate_right(1);
+        geometry.operands.iter_mut().for_each(|operand| operand.strides[ROWS][..=axis].rotate_right(1));
+    }
+}
+
+/// The arrays whose elements differ along a row.
+fn streamed(geometry: &Geometry) -> impl Iterator<Item = &Operand> {
+    geometry.operands.iter().filter(|operand| operand.element_bytes > 0 && operand.strides[ALONG][0] != 0)
+}
+
+/// A slower axis of `space` along which some array's neighbours share a sector, and are nearer than along the fastest.
+fn denser_axis(geometry: &Geometry, space: usize) -> Option<usize> {
+    streamed(geometry).find_map(|operand| {
+        let bytes =
+            |axis: usize| operand.strides[space][axis].unsigned_abs().saturating_mul(operand.element_bytes as u64);
+        let is_denser = |&axis: &usize| (1..bytes(0).min(SECTOR_BYTES as u64)).contains(&bytes(axis));
+        (1..geometry.sizes[space].len()).filter(is_denser).min_by_key(|&axis| bytes(axis))
+    })
+}
+
+/// Makes one long row into many, which lie along `axis` alone.
+fn turn(geometry: &mut Geometry, axis: usize) {
+    fn split<T>(axes: &mut [PerAxis<T>; 2], axis: usize) {
+        let along = smallvec![axes[ALONG].remove(axis)];
+        axes[ROWS] = std::mem::replace(&mut axes[ALONG], along);
+    }
+    split(&mut geometry.sizes, axis);
+    geometry.operands.iter_mut().for_each(|operand| split(&mut operand.strides, axis));
+    geometry.across = true;
+}
