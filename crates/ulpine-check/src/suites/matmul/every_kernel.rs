@@ -1,4 +1,4 @@
-//! Two demanding products that every listed kernel must get right, whatever the coverage of the other cases.
+//! Demanding products that every listed kernel must get right, whatever the coverage of the other cases.
 
 use super::arguments::Epilogue;
 use super::inputs;
@@ -9,7 +9,7 @@ use crate::{Checked, Context, Coverage, Suite};
 const SHARES: usize = 4;
 
 pub(super) fn declare(suite: &mut Suite) {
-    for (name, product) in [("long", long as fn(&Context) -> Checked), ("many-tiles", many_tiles)] {
+    for (name, product) in [("long", long as fn(&Context) -> Checked), ("many-tiles", many_tiles), ("tall", tall)] {
         let shares = (0..SHARES).map(|index| (index + 1, Coverage::Share { index, count: SHARES }));
         let run = move |context: &Context, &coverage: &Coverage| product(&Context { coverage, ..context.clone() });
         suite.cases(&format!("EveryKernel/{name}"), shares, run).at_each_precision();
@@ -20,6 +20,11 @@ pub(super) fn declare(suite: &mut Suite) {
 fn many_tiles(context: &Context) -> Checked {
     let [m, n] = if context.device.queue().is_some() && !context.is_small { [2200, 2100] } else { [260, 270] };
     inputs::problem(inputs::partly_doubted, [40, 36, 130]).repeated(m, n).verify(context).map(drop)
+}
+
+/// So few columns that thin tiles take the transposed product, and still store C's rows in vectors.
+fn tall(context: &Context) -> Checked {
+    Epilogue::FULL.verify(context, [133, 12, 70], Placement::RowMajor)
 }
 
 /// A K that can be split, in the other layout and misaligned, with every term of the epilogue.

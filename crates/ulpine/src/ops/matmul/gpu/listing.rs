@@ -7,8 +7,7 @@ use super::direct::{Direct, DirectShape};
 use super::dots::Dots;
 use super::doubles::Doubles;
 use super::epilogue::{Bias, EpilogueSpec};
-use super::fma::Fma;
-use super::fma_tile::FmaShape;
+use super::fma::{Chunks, Fma, FmaShape};
 use super::layout::Encoding;
 use super::mapped::Reading;
 use super::merge::Merge;
@@ -34,7 +33,12 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
         let shapes = FMA_SHAPES.into_iter().filter(|shape| shape.suits(target, dtype, false)).step_by(every);
         for (i, shape) in shapes.enumerate() {
             let ((along_k, epilogue), many_segments) = (turn(i, dtype), shape.suits(target, dtype, true));
-            let kernel = Fma { dtype, shape, along_k, many_segments, apart: false, streams: shape.is_thin(), epilogue };
+            let (mut chunks, is_thin) = (along_k.map(Chunks::usual), shape.is_thin());
+            if i % 3 == 2 {
+                chunks = [Chunks::Interleaved; 2];
+            }
+            let turned = is_thin && i % 2 == 1;
+            let kernel = Fma { dtype, shape, chunks, many_segments, apart: false, streams: is_thin, turned, epilogue };
             kernels.push(Listed::new(format!("matmul-fma-{shape}-{dtype}"), kernel, target));
         }
         let (along_k, epilogue) = turn(every, dtype);
@@ -61,7 +65,16 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
         let ((along_k, epilogue), dtype) = (turn(i + 1, DType::F32), DType::F32);
         kernels.push(Listed::new(
             format!("matmul-refined-{shape}"),
-            Fma { dtype, shape, along_k, many_segments: i > 0, apart: i == 0, streams: false, epilogue },
+            Fma {
+                dtype,
+                shape,
+                chunks: along_k.map(Chunks::usual),
+                many_segments: i > 0,
+                apart: i == 0,
+                streams: false,
+                turned: false,
+                epilogue,
+            },
             target,
         ));
     }

@@ -9,7 +9,6 @@ mod doubles;
 mod epilogue;
 mod feed;
 mod fma;
-mod fma_tile;
 mod grid;
 mod guard;
 mod hopper;
@@ -167,7 +166,7 @@ impl<'a> GpuCall<'a> {
     /// The product or its transpose, whichever suits the plan. Kernels store fastest along C's rows.
     fn oriented(&self, product: &Product) -> Product {
         let transposes = match self.plan {
-            Plan::Fma { shape, .. } if shape.is_thin() => product.n < product.m,
+            Plan::Fma { shape, .. } if shape.is_thin() => shape.transposes(product.m, product.n),
             Plan::Doubles { shape, .. } if shape.is_thin() => product.n < product.m,
             Plan::Vectors { .. } => product.n < product.m,
             Plan::Tensor { .. } if self.packed_b.is_some() => false,

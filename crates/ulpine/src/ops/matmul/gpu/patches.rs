@@ -116,8 +116,10 @@ impl KernelSpec for Patches {
                 if self.interleaved { (patch_column, across.value) } else { (patch_column * SIDE, constant(1)) };
             let a = Band::new(operands.a, self.along_k[0], self.wide[0], batch, [row, constant(1), epilogue.m]);
             let b = Band::new(operands.b, self.along_k[1], self.wide[1], batch, [column, step, epilogue.n]);
-            a.prefetch(k, patch_column, across.value);
-            b.prefetch(k, patch_row, down.value);
+            // Requests for a matrix that the whole batch shares would queue at the same few cache lines.
+            let is_new = |operand: Lines| operand.matrices.batch_stride.ne(0) | batch.eq(0);
+            when(is_new(operands.a), || a.prefetch(k, patch_column, across.value));
+            when(is_new(operands.b), || b.prefetch(k, patch_row, down.value));
 
             let sum = sum_type(self.dtype);
             let sums = Vec::from_iter((0..SIDE * SIDE).map(|_| Var::new(float(sum, 0.0))));

@@ -13,7 +13,7 @@ use super::bound;
 use super::cost::Machine;
 use super::direct::DirectShape;
 use super::doubles::DoublesShape;
-use super::fma_tile::FmaShape;
+use super::fma::FmaShape;
 use super::layout::{Encoding, SEGMENT_STEPS, STEP};
 use super::merge::Layers;
 use super::portable::Warps;
@@ -105,6 +105,15 @@ impl FmaShape {
     /// Whether it is for products with few rows, and those with few columns are transposed to suit it.
     pub(super) fn is_thin(&self) -> bool {
         self.tile[0] * 2 <= self.tile[1] && self.tile[0] < 64
+    }
+
+    pub(super) fn tiles(&self, m: usize, n: usize) -> usize {
+        m.div_ceil(self.tile[0] as usize).saturating_mul(n.div_ceil(self.tile[1] as usize))
+    }
+
+    /// Whether outputs of `m`×`n` are better transposed, since that spares much padding.
+    pub(super) fn transposes(&self, m: usize, n: usize) -> bool {
+        self.is_thin() && self.tiles(n, m) < self.tiles(m, n) - self.tiles(m, n) / 8
     }
 }
 

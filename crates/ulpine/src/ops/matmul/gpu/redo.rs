@@ -9,7 +9,7 @@ use super::super::SEGMENT;
 use super::super::product::Product;
 use super::chain::{AHEAD, Together};
 use super::epilogue::{Epilogue, EpilogueSpec, Fragment};
-use super::fma_tile::{FmaShape, FmaTile};
+use super::fma::{Chunks, FmaShape, FmaTile};
 use super::grid::TileGrid;
 use super::guard::{DoubtBuffers, Doubts, MASK_BITS};
 use super::params::Operands;
@@ -61,7 +61,7 @@ impl Redo {
     }
 
     fn wholesale(&self, operands: &Operands, epilogue: &Epilogue, doubts: &Doubts, grid: &TileGrid) {
-        let tile = FmaTile::new(self.shape, operands, self.along_k, true);
+        let tile = FmaTile::new(self.shape, operands, self.along_k.map(Chunks::usual), true);
         let found = shared_array::<u32>("found", 1);
         let (threads, [rows, columns]) = (self.shape.threads(), self.shape.tile);
         grid.for_each(|place, _| {

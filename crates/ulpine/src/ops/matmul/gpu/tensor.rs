@@ -3,7 +3,7 @@
 use super::super::product::{Extent, Product};
 use super::cost::Machine;
 use super::direct::{Direct, DirectShape};
-use super::fma_tile::FmaShape;
+use super::fma::FmaShape;
 use super::guard::{DoubtBuffers, GuardBuffers};
 use super::layout::{Encoding, PackedLines, STEP};
 use super::mapped::Reading;

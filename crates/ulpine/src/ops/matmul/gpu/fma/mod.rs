@@ -1,11 +1,15 @@
 //! The tiled `ieee` kernel: a block to each tile, or to each tile and segment.
 
+mod stager;
+mod tile;
+
+pub(super) use stager::Chunks;
+pub(super) use tile::{FmaShape, FmaTile};
 use ulpine_kernel::prelude::*;
 
 use super::super::SEGMENT;
 use super::super::product::Product;
 use super::epilogue::{Epilogue, EpilogueSpec, Fragment};
-use super::fma_tile::{FmaShape, FmaTile};
 use super::grid::TileGrid;
 use super::merge::Layers;
 use super::params::Operands;
@@ -17,11 +21,13 @@ use crate::device::{Args, Grid, KernelSpec, Queue};
 pub(super) struct Fma {
     pub dtype: DType,
     pub shape: FmaShape,
-    pub along_k: [bool; 2],
+    pub chunks: [Chunks; 2],
     pub many_segments: bool,
     pub apart: bool,
     /// Whether B is long, and only one tile reads each part of it.
     pub streams: bool,
+    /// Whether the product was transposed to suit a thin tile, and its epilogue is the original's.
+    pub turned: bool,
     pub epilogue: EpilogueSpec,
 }
 
@@ -37,13 +43,16 @@ impl Fma {
         layers: Option<&Layers>,
     ) -> Result<()> {
         let written = layers.map_or(*product, |layers| layers.as_output(product));
+        let turned = shape.is_thin() && layers.is_none() && written.m > 1 && !written.c.runs_along_rows();
+        let written = if turned { written.transposed() } else { written };
         let kernel = Fma {
             dtype: product.dtype,
             shape,
-            along_k: Operands::run_along_k(product),
+            chunks: Chunks::of(product),
             many_segments: layers.is_none() && product.k > SEGMENT,
             apart: layers.is_some(),
             streams: shape.is_thin() && product.m <= shape.tile[0] as usize,
+            turned,
             epilogue: EpilogueSpec::of(&written),
         };
         let mut args = Args::new();
@@ -66,12 +75,13 @@ impl KernelSpec for Fma {
 
             let first_k = place.segment.cast::<i64>() * SEGMENT as i64;
             let end_k = if self.many_segments { operands.k } else { operands.k.min(first_k + SEGMENT as i64) };
-            let mut tile = FmaTile::new(self.shape, &operands, self.along_k, self.many_segments);
+            let mut tile = FmaTile::new(self.shape, &operands, self.chunks, self.many_segments);
             if self.streams {
                 tile.stream_b();
             }
 
-            let (ieee, refined) = tile.multiply(place.batch, place.corner, [epilogue.m, epilogue.n], [first_k, end_k]);
+            let size = if self.turned { [epilogue.n, epilogue.m] } else { [epilogue.m, epilogue.n] };
+            let (ieee, refined) = tile.multiply(place.batch, place.corner, size, [first_k, end_k]);
             let mut fragment = Fragment { batch: place.layer, ..ieee };
             if self.shape.refined && self.apart {
                 epilogue.store(&fragment, &[]);
@@ -79,7 +89,7 @@ impl KernelSpec for Fma {
             } else {
                 fragment.sums.iter_mut().zip(refined).for_each(|(sum, refined)| *sum = refined::result(*sum, refined));
             }
-            tile.finish(&fragment, &epilogue);
+            if self.turned { tile.finish_turned(&fragment, &epilogue) } else { tile.finish(&fragment, &epilogue) }
         })
     }
 }

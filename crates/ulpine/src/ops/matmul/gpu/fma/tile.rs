@@ -5,15 +5,16 @@
 
 use ulpine_kernel::prelude::*;
 
-use super::super::SEGMENT;
-use super::epilogue::{Epilogue, Fragment};
-use super::params::{Lines, Operands, float, sum_type, vector_width};
-use super::refined::{GROUP, RefinedSum};
-use super::slices::{self, PITCH, SLICE_LEN, WarpSums};
+use super::super::super::SEGMENT;
+use super::super::epilogue::{Epilogue, Fragment};
+use super::super::params::{Operands, float, sum_type};
+use super::super::refined::{GROUP, RefinedSum};
+use super::super::slices::{self, PITCH, SLICE_LEN, WarpSums};
+use super::stager::{CHUNK, Chunks, Stager, load_run, staged_len, store_run};
 
 /// How a block divides its work. All are powers of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct FmaShape {
+pub(in super::super) struct FmaShape {
     /// The tile's rows and columns.
     pub tile: [u32; 2],
     /// Those of one thread.
@@ -22,7 +23,7 @@ pub(super) struct FmaShape {
     pub depth: u32,
     /// Blocks that fit one multiprocessor's registers.
     pub resident: u32,
-    /// Whether it sums in the [refined](super::refined) order, which takes float32 and steps of one group.
+    /// Whether it sums in the [refined](super::super::refined) order, which takes float32 and steps of one group.
     pub refined: bool,
 }
 
@@ -30,16 +31,16 @@ pub(super) struct FmaShape {
 const TOTALS_IN_REGISTERS: u32 = 32;
 
 impl FmaShape {
-    pub(super) const fn threads(&self) -> u32 {
+    pub(in super::super) const fn threads(&self) -> u32 {
         self.tile[0] / self.each[0] * (self.tile[1] / self.each[1])
     }
 
-    pub(super) fn block(&self, dtype: DType) -> Block {
+    pub(in super::super) fn block(&self, dtype: DType) -> Block {
         Block::of(self.threads()).resident(if dtype == DType::F64 { 2 } else { self.resident })
     }
 
     /// Its twin in the refined order, if it has few enough sums that their FMAs are not what takes its time.
-    pub(super) fn refined(self) -> Option<FmaShape> {
+    pub(in super::super) fn refined(self) -> Option<FmaShape> {
         (self.depth == GROUP && self.each[0] * self.each[1] <= 8).then_some(FmaShape { refined: true, ..self })
     }
 
@@ -57,163 +58,14 @@ impl FmaShape {
     }
 
     /// An upper bound on the shared memory that a tile takes.
-    pub(super) fn shared_bytes(&self, dtype: DType, many_segments: bool) -> u32 {
+    pub(in super::super) fn shared_bytes(&self, dtype: DType, many_segments: bool) -> u32 {
         let totals = if many_segments && self.shares_totals() { self.tile[0] * self.tile[1] } else { 0 };
         (self.buffers_len() + totals) * sum_type(dtype).size() as u32 + 256
     }
 }
 
-/// A thread moves four neighbours in memory at a time.
-const CHUNK: u32 = 4;
-
-/// Chunks along K that one warp reads from a line: up to a whole cache line.
-fn chunks_across(depth: u32) -> u32 {
-    (depth / CHUNK).min(8)
-}
-
-/// Each chunk of K is skewed by this many elements, so that a warp's transposing stores meet all 32 banks.
-fn skew(depth: u32) -> u32 {
-    32 / chunks_across(depth)
-}
-
-fn staged_len(lines: u32, depth: u32) -> u32 {
-    depth * lines + depth / CHUNK * skew(depth)
-}
-
-/// One operand's way into shared memory, where it lies as `[k][line]`.
-struct Stager {
-    operand: Lines,
-    along_k: bool,
-    lines: u32,
-    depth: u32,
-    threads: u32,
-    buffers: Shared<Untyped>,
-    /// Stands in beyond K. A's is -0 and B's +0: adding their product, -0, changes no sum, not even a zero's sign.
-    padding: f32,
-    access: Access,
-}
-
-/// A [`Stager`] at work on one tile.
-struct Feed<'a> {
-    stager: &'a Stager,
-    /// This thread's first chunk of the next step.
-    from: Var<Pointer<Untyped, GlobalSpace>>,
-    to: Shared<Untyped>,
-    lines_left: Val<i32>,
-    k: Val<u32>,
-    active: Val<bool>,
-    has_vectors: Val<bool>,
-    held: Vec<Vec<Var<Untyped>>>,
-}
-
-impl Stager {
-    fn offset(&self, line: Val<u32>, k: Val<u32>) -> Val<u32> {
-        k * self.lines + k / CHUNK * skew(self.depth) + line
-    }
-
-    /// The line and K of chunk number `chunk`. They add up: those of `thread + i * threads` are the sums of the two's.
-    fn place(&self, chunk: Val<u32>) -> [Val<u32>; 2] {
-        if self.along_k {
-            let across = chunks_across(self.depth);
-            [chunk / across % self.lines, (chunk % across + chunk / (across * self.lines) * across) * CHUNK]
-        } else {
-            [chunk % (self.lines / CHUNK) * CHUNK, chunk / (self.lines / CHUNK)]
-        }
-    }
-
-    fn feed(&self, batch: Val<u32>, first_line: Val<u32>, line_count: Val<u32>, first_k: Val<i64>) -> Feed<'_> {
-        let [line, k] = self.place(thread_index());
-        let chunks = self.lines * self.depth / CHUNK;
-        let zero = constant_of(self.operand.matrices.first.dtype(), 0);
-        Feed {
-            stager: self,
-            from: Var::new(self.operand.at(batch, first_line + line, first_k + k.cast::<i64>())),
-            to: self.buffers.at(self.offset(line, k)),
-            lines_left: (line_count - first_line - line).cast(),
-            k,
-            active: if chunks < self.threads { thread_index().lt(chunks) } else { constant(true) },
-            has_vectors: self.operand.aligned
-                & (constant(self.along_k) | (line_count % CHUNK).eq(0) | (first_line + self.lines).le(line_count)),
-            held: (0..chunks.div_ceil(self.threads)).map(|_| (0..CHUNK).map(|_| Var::new(zero)).collect()).collect(),
-        }
-    }
-}
-
-impl Feed<'_> {
-    fn places(&self) -> impl Iterator<Item = ([Val<u32>; 2], &[Var<Untyped>])> {
-        (0..).zip(&self.held).map(|(i, held)| (self.stager.place(constant(i * self.stager.threads)), &held[..]))
-    }
-
-    /// Starts reading the next step, of which `k_left` values exist.
-    fn fetch(&self, k_left: Val<i32>) {
-        let Stager { operand, along_k, depth, padding, access, .. } = *self.stager;
-        let (line_stride, k_stride, from) = (operand.line_stride(), operand.k_stride(), self.from.get());
-        // Whole steps need no padding, and what is held for lines beyond the edge feeds no output that is stored.
-        let contiguous = |width: usize| {
-            let (line_stride, k_stride) = if along_k { (line_stride, constant(1)) } else { (constant(1), k_stride) };
-            for ([line, k], held) in self.places() {
-                let chunk = from.at(line.cast::<i64>() * line_stride + k.cast::<i64>() * k_stride);
-                for (first, held) in (0..CHUNK).step_by(width).zip(held.chunks(width)) {
-                    when((if along_k { line } else { line + first }).cast::<i32>().lt(self.lines_left), || {
-                        held.iter().zip(chunk.plus(first).load_vector(width, access)).for_each(|(to, x)| to.set(x));
-                    });
-                }
-            }
-        };
-        let one_by_one = || {
-            let (k_left, padding) = (k_left - self.k.cast::<i32>(), float(from.dtype(), padding));
-            let (line_stride, k_stride, lines_left) =
-                (line_stride.opaque(), k_stride.opaque(), self.lines_left.opaque());
-            for ([line, k], held) in self.places() {
-                let mut element = from.at(line.cast::<i64>() * line_stride + k.cast::<i64>() * k_stride);
-                for (e, held) in (0..CHUNK).zip(held) {
-                    let (line, k) = if along_k { (line, k + e) } else { (line + e, k) };
-                    let exists = line.cast::<i32>().lt(lines_left) & k.cast::<i32>().lt(k_left);
-                    held.set(element.load_if(exists, padding, Access::ReadOnly));
-                    element = element.at(if along_k { k_stride } else { line_stride });
-                }
-            }
-        };
-        let (whole, in_vectors) = (k_left.ge(depth as i32), || contiguous(vector_width(from.dtype()) as usize));
-        let otherwise =
-            || if_else(whole & (if along_k { k_stride } else { line_stride }).eq(1), || contiguous(1), one_by_one);
-        when(self.active, || if_else(whole & self.has_vectors, in_vectors, otherwise));
-        self.from.set(from.at(k_stride * i64::from(depth)));
-    }
-
-    /// Writes what was fetched to one of the two buffers.
-    fn stage(&self, buffer: Val<u32>) {
-        let stager = self.stager;
-        let to = self.to.at(buffer * staged_len(stager.lines, stager.depth));
-        when(self.active, || {
-            for ([line, k], held) in self.places() {
-                let values: Vec<_> = held.iter().map(|held| held.get().cast_to(to.dtype())).collect();
-                let chunk = to.at(stager.offset(line, k));
-                if stager.along_k {
-                    (0..CHUNK).zip(values).for_each(|(e, value)| chunk.plus(e * stager.lines).store(value));
-                } else {
-                    store_run(chunk, &values);
-                }
-            }
-        });
-    }
-}
-
-fn store_run(to: Shared<Untyped>, values: &[Val<Untyped>]) {
-    let width = vector_width(to.dtype()) as usize;
-    (0u32..)
-        .step_by(width)
-        .zip(values.chunks(width))
-        .for_each(|(at, run)| to.plus(at).store_vector(run, Access::Plain));
-}
-
-fn load_run(from: Shared<Untyped>, count: u32) -> Vec<Val<Untyped>> {
-    let width = vector_width(from.dtype()).min(count) as usize;
-    (0..count).step_by(width).flat_map(|at| from.plus(at).load_vector(width, Access::Plain)).collect()
-}
-
 /// The shared memory and roles of a block that multiplies tiles.
-pub(super) struct FmaTile {
+pub(in super::super) struct FmaTile {
     shape: FmaShape,
     stagers: [Stager; 2],
     /// Those of both stagers.
@@ -225,7 +77,12 @@ pub(super) struct FmaTile {
 }
 
 impl FmaTile {
-    pub(super) fn new(shape: FmaShape, operands: &Operands, along_k: [bool; 2], many_segments: bool) -> FmaTile {
+    pub(in super::super) fn new(
+        shape: FmaShape,
+        operands: &Operands,
+        chunks: [Chunks; 2],
+        many_segments: bool,
+    ) -> FmaTile {
         let sum = sum_type(operands.a.matrices.first.dtype());
         let buffers = shared_array_of("staged operands", sum, shape.buffers_len());
         let stagers = [(0, operands.a, -0.0), (1, operands.b, 0.0)].map(|(side, operand, padding)| {
@@ -233,7 +90,7 @@ impl FmaTile {
             let buffers = buffers.plus(side as u32 * 2 * staged_len(shape.tile[0], depth));
             Stager {
                 operand,
-                along_k: along_k[side],
+                chunks: chunks[side],
                 lines,
                 depth,
                 threads: shape.threads(),
@@ -254,7 +111,7 @@ impl FmaTile {
     }
 
     /// Keeps B from pushing other data out of the cache, for a product that reads it only once.
-    pub(super) fn stream_b(&mut self) {
+    pub(in super::super) fn stream_b(&mut self) {
         self.stagers[1].access = Access::Streaming;
     }
 
@@ -277,7 +134,7 @@ impl FmaTile {
 
     /// Sums `k` in `first_k..end_k` for the tile whose corner is `first`, among outputs of `size`. The whole block calls
     /// it. Beside the `ieee` sums come the refined ones, if the shape has them.
-    pub(super) fn multiply(
+    pub(in super::super) fn multiply(
         &self,
         batch: Val<u32>,
         first: [Val<u32>; 2],
@@ -341,7 +198,7 @@ impl FmaTile {
     }
 
     /// Finishes the sums that [`multiply`](Self::multiply) gave, in a block that multiplies nothing more.
-    pub(super) fn finish(&self, sums: &Fragment, epilogue: &Epilogue) {
+    pub(in super::super) fn finish(&self, sums: &Fragment, epilogue: &Epilogue) {
         if !self.shape.has_slices(self.buffers.dtype(), target()) {
             return epilogue.store(sums, &[]);
         }
@@ -373,6 +230,21 @@ impl FmaTile {
             .finish_misaligned(epilogue);
         };
         if_else(epilogue.has_whole_runs(), in_vectors, by_rows);
+    }
+
+    /// The same for an epilogue that belongs to the transposed product.
+    pub(super) fn finish_turned(&self, sums: &Fragment, epilogue: &Epilogue) {
+        let columns = sums.column_offsets.len();
+        let turned = Fragment {
+            batch: sums.batch,
+            row: sums.column,
+            column: sums.row,
+            row_offsets: sums.column_offsets.clone(),
+            column_offsets: sums.row_offsets.clone(),
+            run: self.runs(0).1 as usize,
+            sums: (0..columns).flat_map(|column| sums.sums[column..].iter().step_by(columns).copied()).collect(),
+        };
+        epilogue.store(&turned, &[]);
     }
 
     /// Runs `segment` until no K is left, and leaves the total of its results in `sums`.
