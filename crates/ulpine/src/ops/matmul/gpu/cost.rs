@@ -1,14 +1,14 @@
 //! A model of how long each plan takes. It ranks plans, and promises nothing.
 //!
-//! Times are in nanoseconds and rates are per nanosecond. The constants are a least-squares fit to an H100's times from
-//! `ulpine bench matmul --all-kernels --determinism off`, so each also absorbs what the model leaves out. Changing one
-//! can change the order that a shape is summed in below `invariant`.
+//! Times are in nanoseconds and rates are per nanosecond. The constants are a least-squares fit to an H100's times for
+//! several plans of each product that `benchmarks/sweep.py` draws, so each also absorbs what the model leaves out.
+//! Changing one can change the order that a shape is summed in below `invariant`.
 
 use super::super::SEGMENT;
 use super::super::product::Extent;
 use super::direct::DirectShape;
 use super::doubles::DoublesShape;
-use super::fma_tile::FmaShape;
+use super::fma::FmaShape;
 use super::layout::{Encoding, GROUP, STEP};
 use super::merge::{Layers, Merge};
 use super::patches::SIDE;
@@ -63,10 +63,10 @@ impl Machine {
     }
 
     pub(super) fn nanoseconds(&self, plan: &Plan, request: &Request) -> u64 {
-        const MERGE_START: f64 = 2300.0;
-        const MERGE_RATE: f64 = 2400.0;
+        const MERGE_START: f64 = 1500.0;
+        const MERGE_RATE: f64 = 1700.0;
         /// By a thread to each output, and by a warp.
-        const EACH_LAYER: [f64; 2] = [18.0, 4.0];
+        const EACH_LAYER: [f64; 2] = [18.0, 5.5];
         let layers = plan.layers(request.extent.k);
         let merge = layers.map_or(0.0, |count| {
             let bytes = Layers::bytes(count * plan.sums(), request.dtype, request.extent.outputs());
@@ -96,7 +96,7 @@ impl Machine {
     /// Both operands come through the first-level cache for every multiply-add.
     fn chains(&self, request: &Request, layers: f64) -> f64 {
         const EACH_TERM: f64 = 0.17;
-        const WAIT: f64 = 500.0;
+        const WAIT: f64 = 590.0;
         let threads = request.extent.outputs() as f64 * layers / self.multiprocessors;
         let length = request.extent.k as f64 / layers;
         let waits = (threads / 512.0).ceil() * ((length / 32.0).floor() + (length % 32.0 / 4.0).ceil()) * WAIT;
@@ -108,12 +108,12 @@ impl Machine {
 
     fn patches(&self, request: &Request) -> f64 {
         /// For a thread and one k: the arithmetic, and each cache line that its warp touches.
-        const EACH_TERM: f64 = 0.16;
-        const EACH_LINE: f64 = 0.023;
+        const EACH_TERM: f64 = 0.14;
+        const EACH_LINE: f64 = 0.016;
         /// To store a patch in vectors, and one by one.
-        const EACH_PATCH: [f64; 2] = [2.1, 8.5];
-        const WAIT: f64 = 150.0;
-        const STREAMING: f64 = 1.2;
+        const EACH_PATCH: [f64; 2] = [1.6, 3.1];
+        const WAIT: f64 = 87.0;
+        const STREAMING: f64 = 1.1;
         let (Extent { batch, m, n, k }, size) = (request.extent, request.dtype.size() as f64);
         let (down, across) = (tiles(m, SIDE), tiles(n, SIDE));
         let (threads, matrices) =
@@ -130,12 +130,12 @@ impl Machine {
     }
 
     fn dots(&self, request: &Request) -> f64 {
-        const START: f64 = 330.0;
+        const START: f64 = 220.0;
         const EACH_OUTPUT: f64 = 5.1;
-        const WAIT: f64 = 450.0;
-        const SCATTERED_WAIT: f64 = 900.0;
+        const WAIT: f64 = 650.0;
+        const SCATTERED_WAIT: f64 = 370.0;
         /// To read a segment of one operand: in vectors, one by one along K, and with a cache line for each value.
-        const READS: [f64; 3] = [25.0, 29.0, 150.0];
+        const READS: [f64; 3] = [24.0, 30.0, 100.0];
         let k = request.extent.k;
         let (warps, segments) = (request.extent.outputs() as f64 / self.multiprocessors, tiles(k, SEGMENT as u32));
         let along_k = usize::from(k < 4 * SEGMENT || !k.is_multiple_of(4));
@@ -147,19 +147,19 @@ impl Machine {
 
     pub(super) fn fma(&self, shape: FmaShape, request: &Request, layers: f64) -> f64 {
         const START: f64 = 280.0;
-        const WAIT: f64 = 270.0;
+        const WAIT: f64 = 300.0;
         /// Instruction slots on one multiprocessor, and the slots that a thread spends on things other than an FMA.
-        const RATE: f64 = 350.0;
-        const REFINING: f64 = 1.6;
+        const RATE: f64 = 420.0;
+        const REFINING: f64 = 2.1;
         const EACH_STAGED: f64 = 23.0;
         const EACH_STEP: f64 = 19.0;
-        const EACH_OUTPUT: f64 = 53.0;
+        const EACH_OUTPUT: f64 = 35.0;
         /// The share of a block's work that the others cannot hide, as it starts and ends.
-        const EXPOSED: f64 = 0.27;
+        const EXPOSED: f64 = 0.46;
         let Extent { batch, m, n, k } = request.extent;
-        let (m, n) = if shape.is_thin() { (m.min(n), m.max(n)) } else { (m, n) };
+        let (m, n) = if shape.transposes(m, n) { (n, m) } else { (m, n) };
         let FmaShape { tile, each, depth, resident, refined } = shape;
-        let blocks = (batch as f64 * layers * tiles(m, tile[0]) * tiles(n, tile[1]) / self.multiprocessors).ceil();
+        let blocks = (batch as f64 * layers * shape.tiles(m, n) as f64 / self.multiprocessors).ceil();
         let (rounds, steps) =
             ((blocks / f64::from(resident)).ceil(), tiles(if layers > 1.0 { SEGMENT } else { k }, depth));
 
@@ -208,14 +208,14 @@ impl Machine {
 
     fn vectors(&self, strands: u32, request: &Request) -> f64 {
         const START: f64 = 1200.0;
-        const SECOND_LAUNCH: f64 = 3100.0;
+        const SECOND_LAUNCH: f64 = 2600.0;
         /// On one multiprocessor: each byte of each output's line, each value of it that is read alone, and each strand.
-        const EACH_BYTE: f64 = 0.014;
-        const EACH_NARROW: f64 = 0.078;
-        const EACH_STRAND: f64 = 1.3;
+        const EACH_BYTE: f64 = 0.015;
+        const EACH_NARROW: f64 = 0.083;
+        const EACH_STRAND: f64 = 0.85;
         const STREAMING: f64 = 0.76;
         /// What each further row costs when the matrix does not stay in the cache.
-        const EACH_PASS: f64 = 0.7;
+        const EACH_PASS: f64 = 0.28;
         let (Extent { m, n, k, .. }, size) = (request.extent, request.dtype.size() as f64);
         let (side, outputs) = (usize::from(n >= m), request.extent.outputs() as f64);
         let (across, run) = (request.strided[side], vectors::run_len(request.dtype) as f64);
@@ -246,19 +246,19 @@ impl Machine {
 
     /// The Hopper pipeline on 16-bit operands, with those that are `unmapped` packed, and with them gathered.
     fn mapped(&self, shape: TensorShape, request: &Request, layers: f64, unmapped: [bool; 2]) -> [f64; 2] {
-        const START: f64 = 240.0;
+        const START: f64 = 340.0;
         const PACK_START: f64 = 930.0;
         const PACK_RATE: f64 = 780.0;
-        const RATE: f64 = 3500.0;
-        const EACH_LINE: f64 = 1.2;
+        const RATE: f64 = 3800.0;
+        const EACH_LINE: f64 = 1.6;
         const EACH_STEP: f64 = 92.0;
-        const EACH_TILE: f64 = 1100.0;
-        const EACH_OUTPUT: f64 = 0.068;
+        const EACH_TILE: f64 = 400.0;
+        const EACH_OUTPUT: f64 = 0.051;
         /// More for each column of a tile at an edge.
-        const EACH_AT_EDGE: f64 = 3.0;
+        const EACH_AT_EDGE: f64 = 2.2;
         /// To gather a step: the wait for memory, and each line.
-        const GATHER_WAIT: f64 = 500.0;
-        const EACH_GATHERED: f64 = 2.5;
+        const GATHER_WAIT: f64 = 590.0;
+        const EACH_GATHERED: f64 = 3.8;
         let (Extent { batch, m, n, k }, [rows, columns]) = (request.extent, shape.tile.map(f64::from));
         let packed = [(0, m), (1, n)].map(|(side, lines)| f64::from(unmapped[side]) * tiles(lines, GROUP));
         let packed = (packed[0] + packed[1]) * f64::from(GROUP) * batch as f64 * k as f64;
@@ -280,8 +280,8 @@ impl Machine {
     }
 
     fn tensor(&self, encoding: Encoding, shape: TensorShape, request: &Request, layers: f64) -> f64 {
-        const START: f64 = 5600.0;
-        const PACK_RATE: f64 = 2800.0;
+        const START: f64 = 6300.0;
+        const PACK_RATE: f64 = 3400.0;
         /// Multiply-adds on one multiprocessor.
         const RATE: f64 = 3700.0;
         /// The portable kernel's rate, and what it loses to warps with few sums and to the barrier of each stage.
@@ -289,10 +289,10 @@ impl Machine {
         const EACH_WARP: f64 = 200.0;
         const EACH_STAGE: f64 = 4.0;
         /// Bytes from the device-wide cache, to all multiprocessors; and from device memory for what does not fit it.
-        const CACHE_RATE: f64 = 15000.0;
-        const CACHE_BYTES: f64 = 14_000_000.0;
-        const MISSING_RATE: f64 = 24000.0;
-        const EACH_TILE: f64 = 340.0;
+        const CACHE_RATE: f64 = 16000.0;
+        const CACHE_BYTES: f64 = 13000000.0;
+        const MISSING_RATE: f64 = 21000.0;
+        const EACH_TILE: f64 = 320.0;
         const EACH_OUTPUT: f64 = 0.14;
         let Extent { batch, m, n, k } = request.extent;
         let [rows, columns] = shape.tile.map(f64::from);
@@ -325,13 +325,13 @@ impl Machine {
 
     fn direct(&self, shape: DirectShape, request: &Request, layers: f64) -> f64 {
         /// With one segment, a separate fill clears the count of doubts.
-        const START: [f64; 2] = [6000.0, 5000.0];
+        const START: [f64; 2] = [3900.0, 3700.0];
         /// The loaders set the pace: to load one value, and to make each of its parts.
-        const EACH_VALUE: f64 = 0.07;
-        const EACH_PART: f64 = 0.043;
+        const EACH_VALUE: f64 = 0.053;
+        const EACH_PART: f64 = 0.039;
         const EACH_TILE: f64 = 100.0;
-        const EACH_OUTPUT: f64 = 0.3;
-        const STREAMING: f64 = 0.7;
+        const EACH_OUTPUT: f64 = 0.25;
+        const STREAMING: f64 = 1.0;
         let (Extent { batch, m, n, k }, [rows, columns]) = (request.extent, shape.tile.map(f64::from));
         let step = (rows + columns) * f64::from(STEP) * (EACH_VALUE + f64::from(shape.parts) * EACH_PART);
         let each = (tiles(k, STEP) / layers).ceil() * step + EACH_TILE + rows * columns * EACH_OUTPUT;
