@@ -1,17 +1,17 @@
 //! What the CPU kernels share on top of `fearless_simd`.
 
 mod halves;
+mod transpose;
 
 pub(crate) use fearless_simd::Level;
 use fearless_simd::prelude::*;
 pub(crate) use halves::{Half, narrow_halves, widen_halves};
+pub(crate) use transpose::{MAX_LANES, shuffle, transpose};
 
 /// The size of a cache line.
 pub(crate) const LINE_BYTES: usize = 64;
 /// A copy of this many bytes would leave the caches before it is read, so it is written with [`stream`].
 pub(crate) const STREAMED_BYTES: usize = 32 << 20;
-/// The most lanes of a vector that [`transpose`] takes.
-pub(crate) const MAX_LANES: usize = 16;
 
 /// Evaluates `$body` compiled for the instruction set `$level`, with `$simd` bound to its token.
 ///
@@ -132,36 +132,6 @@ pub(crate) unsafe fn store_first<S: Simd, V: SimdBase<S>>(vector: V, target: *mu
                 target.add(lane).write(vector[lane]);
             }
         }
-    }
-}
-
-/// Transposes the square held in the first `V::LEN` vectors, in registers.
-#[inline(always)]
-pub(crate) fn transpose<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES]) {
-    shuffle(rows, V::LEN);
-}
-
-/// Interleaves the lanes of the first `count` vectors, a constant power of two: the first lane of each, then the second.
-#[inline(always)]
-pub(crate) fn shuffle<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES], count: usize) {
-    #[inline(always)]
-    fn once<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES], count: usize) {
-        let old = *rows;
-        for index in 0..count / 2 {
-            (rows[2 * index], rows[2 * index + 1]) = old[index].interleave(old[index + count / 2]);
-        }
-    }
-    // Each perfect shuffle moves one bit of the row index into the column index. They are written out because the
-    // compiler would not unroll a loop of this size, and would keep the square in memory.
-    once(rows, count);
-    if count >= 4 {
-        once(rows, count);
-    }
-    if count >= 8 {
-        once(rows, count);
-    }
-    if count >= 16 {
-        once(rows, count);
     }
 }
 

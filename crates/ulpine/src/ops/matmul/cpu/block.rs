@@ -5,15 +5,12 @@
 use std::ops::Range;
 
 use super::epilogue::{finish, plain_outputs};
-use super::kernel::{Strip, TILE_ROWS, dot_segments, multiply_by_columns, multiply_by_rows};
+use super::kernel::{PAGE_BYTES, Strip, dot_segments, multiply_by_columns, multiply_by_rows};
 use super::matrix::{Matrix, Stored};
 use super::pack::pack;
 use super::plan::{Feed, PACKED_ROWS, Plan};
 use super::{Job, SEGMENT};
 use crate::simd::LINE_BYTES;
-
-/// The processor prefetches by itself only within one of these.
-const PAGE_BYTES: usize = 4096;
 
 /// A rectangle of one matrix of outputs.
 #[derive(Clone, Copy)]
@@ -45,7 +42,7 @@ impl<'a, E: Stored> Worker<'a, E> {
             used += (rows * row_stride).next_multiple_of(LINE_BYTES / size_of::<E::Sum>());
             matrix
         };
-        let (rows, depth) = (plan.block_rows, plan.depth.min(job.k));
+        let (rows, depth) = (plan.block_rows, plan.depth.min(job.k).max(1));
         let width = plan.block_columns.next_multiple_of(plan.lanes);
         let panel = plan.panel.min(width);
         let panels = if plan.feed == Feed::Packed { width.div_ceil(panel) } else { 0 };
@@ -56,7 +53,7 @@ impl<'a, E: Stored> Worker<'a, E> {
             packed_a: take(if plan.pack_a { rows.min(PACKED_ROWS) } else { 0 }, depth.next_multiple_of(plan.lanes)),
             packed_b: Matrix { batch_stride: (depth * panel) as isize, ..take(panels * depth, panel) },
             chains: take(if depth < job.k.min(SEGMENT) { rows } else { 0 }, width),
-            totals: take(if keeps_totals { rows } else { rows.min(TILE_ROWS) }, width),
+            totals: take(if keeps_totals { rows } else { rows.min(plan.band) }, width),
         };
         (worker, used)
     }
@@ -64,44 +61,37 @@ impl<'a, E: Stored> Worker<'a, E> {
     /// Computes and stores the outputs of `block`.
     ///
     /// # Safety
-    /// The product must be valid, and no other thread may touch this worker's scratch or the block's outputs.
+    /// The job is valid as for [`multiply`](super::multiply), and the block lies in it and is no larger than the plan's.
+    /// No other thread touches this worker's scratch or the block's outputs.
     pub(super) unsafe fn compute(&self, block: Block) {
-        let (level, k) = (self.plan.level, self.job.k);
-        // SAFETY: the caller's promise.
-        unsafe {
-            if k == 0 {
-                self.totals.pointer.write_bytes(0, block.columns);
-                return finish(level, self.job, block, Matrix { row_stride: 0, ..self.totals });
-            }
-            self.sum_segments(block, 0..k.div_ceil(SEGMENT), Sink::Outputs);
-        }
+        // SAFETY: these are all of the job's segments, and the sink is the block's outputs. An empty K has an empty one.
+        unsafe { self.sum_segments(block, 0..self.job.k.div_ceil(SEGMENT).max(1), Sink::Outputs) }
     }
 
     /// Sums each of `segments` over `block`, and hands the sums to `sink`.
     ///
     /// # Safety
-    /// As for [`Self::compute`], and the sink's memory must be this thread's alone.
+    /// As for [`Self::compute`]. The segments are the job's, and the sink has room for them that is this thread's alone.
     pub(super) unsafe fn sum_segments(&self, block: Block, segments: Range<usize>, sink: Sink<E::Sum>) {
-        let k = self.job.k;
-        let mut first = segments.start;
-        // SAFETY: the caller's promise.
-        unsafe {
-            if self.plan.feed == Feed::Segments {
-                // The last segment may be short, and is the one that finishes the outputs.
-                first = segments.end.min((k - 1) / SEGMENT);
-                self.sum_in_lanes(block, segments.start..first, sink);
-            }
-            for segment in first..segments.end {
-                let end = k.min((segment + 1) * SEGMENT);
-                let mut start = segment * SEGMENT;
-                while start < end {
-                    self.step(block, start..end.min(start + self.plan.depth), sink);
-                    start += self.plan.depth;
-                }
-            }
+        let (k, mut first) = (self.job.k, segments.start);
+        if self.plan.feed == Feed::Segments {
+            // The last segment may be short, and is the one that finishes the outputs.
+            first = segments.end.min((k - 1) / SEGMENT);
+            // SAFETY: the feed is the one for it, and every segment but the last is whole.
+            unsafe { self.sum_in_lanes(block, segments.start..first, sink) };
+        }
+        let depth = self.plan.depth;
+        let (mut start, end) = (first * SEGMENT, k.min(segments.end * SEGMENT));
+        // Where K is empty, the one empty step writes zeros.
+        for _ in 0..end.saturating_sub(start).div_ceil(depth).max(usize::from(k == 0)) {
+            // SAFETY: the steps come in order, and a depth divides a segment or, for `Feed::Columns`, is whole segments.
+            unsafe { self.step(block, start..end.min(start + depth), sink) };
+            start += depth;
         }
     }
 
+    /// # Safety
+    /// As for [`Self::sum_segments`], with whole segments and [`Feed::Segments`].
     unsafe fn sum_in_lanes(&self, block: Block, segments: Range<usize>, sink: Sink<E::Sum>) {
         let (a, b) = self.operands(block);
         for first in segments.clone().step_by(self.plan.lanes) {
@@ -111,7 +101,7 @@ impl<'a, E: Stored> Worker<'a, E> {
                     for (segment, &sum) in (first..).zip(sums) {
                         let (target, add) = self.target(block, sink, segment);
                         let target = target.at(row, column);
-                        // SAFETY: the output is one of the block's.
+                        // SAFETY: the target covers the block, and holds earlier segments' sums when `add` is set.
                         unsafe { target.write(if add { *target + sum } else { sum }) };
                     }
                 };
@@ -122,14 +112,19 @@ impl<'a, E: Stored> Worker<'a, E> {
         }
     }
 
-    /// Advances every chain of the block over `ks`, which lie in one segment.
+    /// Advances every chain of the block over `ks`.
+    ///
+    /// # Safety
+    /// As for [`Self::sum_segments`]. `ks` is no longer than the plan's depth, and lies in one segment unless the feed is
+    /// [`Feed::Columns`]. The steps before it that the sink or the chains depend on have been taken.
     unsafe fn step(&self, block: Block, ks: Range<usize>, sink: Sink<E::Sum>) {
-        let &Plan { level, panel, feed, pack_a, b_is_far, .. } = self.plan;
+        let &Plan { level, panel, feed, pack_a, b_is_far, band, .. } = self.plan;
         let (a, b) = self.operands(block);
         let (a, b, depth) = (a.starting_at(0, ks.start), b.starting_at(ks.start, 0), ks.len());
         let is_last = ks.end == self.job.k;
         let ends_segment = is_last || ks.end.is_multiple_of(SEGMENT);
-        let finishes = is_last && matches!(sink, Sink::Outputs) && plain_outputs(self.job).is_none();
+        let apart = matches!(sink, Sink::Apart { .. });
+        let finishes = is_last && !apart && plain_outputs(self.job).is_none();
         let (target, add) =
             if ends_segment { self.target(block, sink, ks.start / SEGMENT) } else { (self.chains, false) };
 
@@ -138,10 +133,11 @@ impl<'a, E: Stored> Worker<'a, E> {
         let has_short_rows = block.columns * size_of::<E>() < PAGE_BYTES;
         let fetches_b =
             feed == Feed::Rows && b_is_far && (block.rows > 1 || has_short_rows) && self.plan.depth < SEGMENT;
-        let share = if fetches_b { depth.div_ceil(block.rows.div_ceil(TILE_ROWS)) } else { 0 };
+        let share = if fetches_b { depth.div_ceil(block.rows.div_ceil(band)) } else { 0 };
         let multiply = if matches!(feed, Feed::Packed | Feed::Rows) { multiply_by_rows } else { multiply_by_columns };
 
-        // SAFETY: every part lies in the block, and `new` made room for the plan's largest.
+        // SAFETY: each band lies in the block, and `new` made room to pack and sum the plan's largest. An operand is read in
+        // place only if it holds sums, and B only along the axis that its feed found contiguous.
         unsafe {
             let b = if feed == Feed::Packed {
                 pack(level, b, [depth, block.columns], self.packed_b);
@@ -149,20 +145,20 @@ impl<'a, E: Stored> Worker<'a, E> {
             } else {
                 Matrix { batch_stride: panel as isize, ..b.cast() }
             };
-            for row in (0..block.rows).step_by(TILE_ROWS) {
-                let rows = TILE_ROWS.min(block.rows - row);
+            for row in (0..block.rows.div_ceil(band)).map(|index| index * band) {
+                let rows = band.min(block.rows - row);
                 if pack_a && row.is_multiple_of(PACKED_ROWS) {
                     pack(level, a.starting_at(row, 0), [PACKED_ROWS.min(block.rows - row), depth], self.packed_a);
                 }
                 let a =
                     if pack_a { self.packed_a.starting_at(row % PACKED_ROWS, 0) } else { a.cast().starting_at(row, 0) };
-                // A lone segment's sums are finished at once, so every strip can use the same few rows.
+                // A lone segment's sums are finished at once, so every band can use the same few rows.
                 let target = target.starting_at(if finishes && !add { 0 } else { row }, 0);
-                let b_ahead = (depth + row / TILE_ROWS * share, share);
+                let b_ahead = (depth + row / band * share, share);
                 let resume = (!ks.start.is_multiple_of(SEGMENT)).then(|| self.chains.starting_at(row, 0));
                 multiply(
                     level,
-                    &Strip { rows, columns: block.columns, depth, a, b, resume, target, add, prefetch, b_ahead },
+                    &Strip { rows, columns: block.columns, depth, a, b, resume, target, add, apart, prefetch, b_ahead },
                 );
                 if finishes {
                     finish(level, self.job, Block { row: block.row + row, rows, ..block }, target);

@@ -1,30 +1,31 @@
 //! What happens to each finished sum, once: `fma(alpha, sum, beta·C) + bias`.
 
-use std::slice;
-
-use fearless_simd::Simd;
+use fearless_simd::prelude::*;
 use smallvec::SmallVec;
 
 use super::block::Block;
-use super::matrix::{Matrix, Stored, Sum};
+use super::matrix::{Matrix, Stored, Vector};
 use super::{Job, Matrices};
 use crate::simd::{Level, on_level};
-
-/// Outputs finished at a time, so that each step is a plain loop over slices in the nearest cache.
-const RUN: usize = 64;
 
 /// C, if its outputs are the plain sums and kernels can write them there, so that [`finish`] has nothing to do.
 #[inline(always)]
 pub(super) fn plain_outputs<E: Stored>(job: &Job<E>) -> Option<Matrix<E::Sum>> {
-    let is_plain =
-        job.alpha == E::Sum::from(1_u8) && job.beta == E::Sum::default() && job.bias.is_none() && job.tail.is_none();
-    (is_plain && E::IS_SUM && job.c.column_stride == 1).then_some(job.c.cast())
+    (is_bare(job) && job.c.column_stride == 1).then_some(job.c.cast())
 }
 
-/// Turns the row-major `sums` of `block` into its outputs.
+/// Whether the outputs are the sums themselves.
+#[inline(always)]
+fn is_bare<E: Stored>(job: &Job<E>) -> bool {
+    let is_unscaled = job.alpha == E::Sum::from(1_u8) && job.beta == E::Sum::default();
+    E::IS_SUM && is_unscaled && job.bias.is_none() && job.tail.is_none()
+}
+
+/// Turns the row-major `sums` of `block` into its outputs. It may overwrite the sums.
 ///
 /// # Safety
-/// The product must be valid, `sums` must cover the block, and no other thread may touch the block's outputs.
+/// The job is valid as for [`multiply`](super::multiply), the block lies in it, and `sums` holds the block's sums. No
+/// other thread touches those or the block's outputs.
 #[inline(never)]
 pub(super) unsafe fn finish<E: Stored>(level: Level, job: &Job<E>, block: Block, sums: Matrix<E::Sum>) {
     let part = |matrix: Matrix<E>| matrix.in_batch(block.batch).starting_at(block.row, block.column);
@@ -32,24 +33,22 @@ pub(super) unsafe fn finish<E: Stored>(level: Level, job: &Job<E>, block: Block,
         let arrays = tail.starting_at([block.batch, block.row, block.column]).arrays.into_iter().flatten();
         let matrices: SmallVec<[_; 5]> =
             [untyped(sums)].into_iter().chain(arrays).chain([untyped(part(job.c))]).collect();
-        // SAFETY: the caller's promise.
+        // SAFETY: each matrix starts at the block, which it covers, and C overlaps neither the sums nor an input.
         return unsafe { tail.formula.0.run(&matrices, [block.rows, block.columns], &tail.scalars) };
     }
-    let part = Job { c: part(job.c), bias: job.bias.map(part), ..*job };
-    on_level!(level, simd => {
-        for row in 0..block.rows {
-            let whole = block.columns / RUN;
-            // SAFETY: every run lies in the block. Whole runs have their own call so that their length is a constant.
-            unsafe {
-                for run in 0..whole {
-                    finish_run(simd, &part, sums, row, run * RUN, RUN);
-                }
-                if whole * RUN < block.columns {
-                    finish_run(simd, &part, sums, row, whole * RUN, block.columns % RUN);
-                }
-            }
-        }
-    });
+    let (c, bias, Job { alpha, beta, .. }) = (part(job.c), job.bias.map(part), *job);
+    // Vectors go only into contiguous rows. For any other C, each row of outputs takes the place of its sums at first.
+    let in_sums =
+        Matrix { row_stride: sums.row_stride * (size_of::<E::Sum>() / size_of::<E>()) as isize, ..sums.cast() };
+    let outputs = if c.column_stride == 1 { c } else { in_sums };
+    if c.column_stride == 1 || !is_bare(job) {
+        // SAFETY: every matrix covers the block, and an output lands only on sums that have already been read.
+        on_level!(level, simd => unsafe { scale(simd, block, [alpha, beta], sums, c, bias, outputs) });
+    }
+    if c.column_stride != 1 {
+        // SAFETY: the block's outputs are now in the scratch memory, which is not part of C.
+        unsafe { c.copy_from(level, in_sums, [block.rows, block.columns]) };
+    }
 }
 
 fn untyped<T>(Matrix { pointer, row_stride, column_stride, .. }: Matrix<T>) -> Matrices {
@@ -57,51 +56,35 @@ fn untyped<T>(Matrix { pointer, row_stride, column_stride, .. }: Matrix<T>) -> M
     Matrices { address: pointer.expose_provenance() as u64, batch_stride: 0, row_stride, column_stride }
 }
 
+/// # Safety
+/// Each matrix covers the block's rows and columns from its own start. `sums` and `outputs` have contiguous rows.
 #[inline(always)]
-unsafe fn finish_run<E: Stored>(
-    simd: impl Simd,
-    job: &Job<E>,
+unsafe fn scale<S: Simd, E: Stored>(
+    simd: S,
+    Block { rows, columns, .. }: Block,
+    [alpha, beta]: [E::Sum; 2],
     sums: Matrix<E::Sum>,
-    row: usize,
-    column: usize,
-    len: usize,
+    c: Matrix<E>,
+    bias: Option<Matrix<E>>,
+    outputs: Matrix<E>,
 ) {
-    let &Job { alpha, beta, c, bias, .. } = job;
-    let mut values = [E::Sum::default(); RUN];
-    let values = &mut values[..len];
-    // SAFETY: the caller vouches for this run of the sums, of C and of the bias.
-    unsafe {
-        let sums = slice::from_raw_parts(sums.at(row, column), len);
-        if beta == E::Sum::default() {
-            values.iter_mut().zip(sums).for_each(|(value, &sum)| *value = alpha * sum);
-        } else {
-            read(simd, c.starting_at(row, column), values);
-            values.iter_mut().zip(sums).for_each(|(value, &sum)| *value = alpha.fma(sum, beta * *value));
-        }
-        if let Some(bias) = bias {
-            let mut terms = [E::Sum::default(); RUN];
-            read(simd, bias.starting_at(row, column), &mut terms[..len]);
-            values.iter_mut().zip(&terms).for_each(|(value, &term)| *value += term);
-        }
-        let mut outputs = [E::default(); RUN];
-        E::narrow_slice(simd, values, &mut outputs[..len]);
-        if c.column_stride == 1 {
-            c.at(row, column).copy_from_nonoverlapping(outputs.as_ptr(), len);
-        } else {
-            (0..len).for_each(|index| c.at(row, column + index).write(outputs[index]));
-        }
-    }
-}
-
-/// Fills `values` from the first row of `source`.
-#[inline(always)]
-unsafe fn read<E: Stored>(simd: impl Simd, source: Matrix<E>, values: &mut [E::Sum]) {
-    // SAFETY: the caller vouches for as many elements as `values` has.
-    unsafe {
-        match source.column_stride {
-            0 => values.fill((*source.pointer).widen()),
-            1 => E::widen_slice(simd, slice::from_raw_parts(source.pointer, values.len()), values),
-            _ => (0..values.len()).for_each(|index| values[index] = (*source.at(0, index)).widen()),
+    let (lanes, reads_c) = (Vector::<S, E>::LEN, beta != E::Sum::default());
+    let [alpha, beta] = [Vector::<S, E>::splat(simd, alpha), Vector::<S, E>::splat(simd, beta)];
+    for row in 0..rows {
+        for column in (0..columns.div_ceil(lanes)).map(|vector| vector * lanes) {
+            let count = columns - column;
+            // SAFETY: `count` stops each load and the store at the block's last column.
+            unsafe {
+                let sums = E::Sum::load(simd, sums.at(row, 0).add(column), count);
+                let mut values = match reads_c {
+                    true => alpha.mul_add_precise(sums, beta * c.starting_at(row, column).load(simd, count)),
+                    false => alpha * sums,
+                };
+                if let Some(bias) = bias {
+                    values += bias.starting_at(row, column).load(simd, count);
+                }
+                E::store(simd, values, outputs.at(row, 0).add(column), count);
+            }
         }
     }
 }

@@ -1,9 +1,13 @@
 //! Element types, and matrices as a pointer with strides.
 
-use fearless_simd::{Simd, SimdFloatElement};
+use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
-use crate::simd::{Half, narrow_halves, widen_halves};
+use crate::ops::copy::{Grid, copy_rectangle};
+use crate::simd::{Half, Level, MAX_LANES, load_first, narrow_halves, store_first, widen_halves};
+
+/// The widest vector of the sums of `E`.
+pub(super) type Vector<S, E> = <<E as Stored>::Sum as SimdFloatElement>::Native<S>;
 
 /// A type that matrices are stored in.
 pub(super) trait Stored: Copy + Default + Send + Sync + 'static {
@@ -13,14 +17,22 @@ pub(super) trait Stored: Copy + Default + Send + Sync + 'static {
     const IS_SUM: bool = size_of::<Self>() == size_of::<Self::Sum>();
 
     fn widen(self) -> Self::Sum;
-    fn widen_slice(simd: impl Simd, source: &[Self], target: &mut [Self::Sum]);
-    fn narrow_slice(simd: impl Simd, source: &[Self::Sum], target: &mut [Self]);
+
+    /// Loads `count` elements, or a vector's worth if that is fewer, and zeroes the other lanes.
+    ///
+    /// # Safety
+    /// Those elements are readable at `source`.
+    unsafe fn load<S: Simd>(simd: S, source: *const Self, count: usize) -> Vector<S, Self>;
+
+    /// Stores the first `count` lanes, or all if there are no more.
+    ///
+    /// # Safety
+    /// That many elements are writable at `target`.
+    unsafe fn store<S: Simd>(simd: S, sums: Vector<S, Self>, target: *mut Self, count: usize);
 }
 
 /// A type that products are summed in.
-pub(super) trait Sum: SimdFloatElement + Stored<Sum = Self> {
-    fn fma(self, factor: Self, addend: Self) -> Self;
-}
+pub(super) trait Sum: SimdFloatElement + Stored<Sum = Self> {}
 
 macro_rules! full_width {
     ($($type:ty),*) => {$(
@@ -32,21 +44,18 @@ macro_rules! full_width {
                 self
             }
             #[inline(always)]
-            fn widen_slice(_: impl Simd, source: &[Self], target: &mut [Self]) {
-                target.copy_from_slice(source);
+            unsafe fn load<S: Simd>(simd: S, source: *const Self, count: usize) -> Vector<S, Self> {
+                // SAFETY: the contracts are the same.
+                unsafe { load_first(simd, source, count) }
             }
             #[inline(always)]
-            fn narrow_slice(_: impl Simd, source: &[Self], target: &mut [Self]) {
-                target.copy_from_slice(source);
+            unsafe fn store<S: Simd>(_: S, sums: Vector<S, Self>, target: *mut Self, count: usize) {
+                // SAFETY: the contracts are the same.
+                unsafe { store_first(sums, target, count) }
             }
         }
 
-        impl Sum for $type {
-            #[inline(always)]
-            fn fma(self, factor: Self, addend: Self) -> Self {
-                self.mul_add(factor, addend)
-            }
-        }
+        impl Sum for $type {}
     )*};
 }
 full_width!(f32, f64);
@@ -61,14 +70,29 @@ macro_rules! half_width {
                 Half::widen(self)
             }
             #[inline(always)]
-            fn widen_slice(simd: impl Simd, source: &[Self], target: &mut [f32]) {
-                // SAFETY: both slices have that length.
-                unsafe { widen_halves(simd, source[..target.len()].as_ptr(), target.as_mut_ptr(), target.len()) }
+            unsafe fn load<S: Simd>(simd: S, source: *const Self, count: usize) -> Vector<S, f32> {
+                let (mut sums, mut padded) = (Vector::<S, f32>::splat(simd, 0.0), [Self::ZERO; MAX_LANES]);
+                let lanes = Vector::<S, f32>::LEN;
+                // SAFETY: `source` is read for a whole vector only if it has one, and `padded` has room for the widest.
+                unsafe {
+                    if count < lanes {
+                        padded.as_mut_ptr().copy_from_nonoverlapping(source, count);
+                    }
+                    let source = if count < lanes { padded.as_ptr() } else { source };
+                    widen_halves(simd, source, sums.as_mut_slice().as_mut_ptr(), lanes);
+                }
+                sums
             }
             #[inline(always)]
-            fn narrow_slice(simd: impl Simd, source: &[f32], target: &mut [Self]) {
-                // SAFETY: both slices have that length.
-                unsafe { narrow_halves(simd, source[..target.len()].as_ptr(), target.as_mut_ptr(), target.len()) }
+            unsafe fn store<S: Simd>(simd: S, sums: Vector<S, f32>, target: *mut Self, count: usize) {
+                let (mut padded, lanes) = ([Self::ZERO; MAX_LANES], Vector::<S, f32>::LEN);
+                // SAFETY: `target` gets a whole vector only if it has room for one, as `padded` has for the widest.
+                unsafe {
+                    narrow_halves(simd, sums.as_slice().as_ptr(), if count < lanes { padded.as_mut_ptr() } else { target }, lanes);
+                    if count < lanes {
+                        target.copy_from_nonoverlapping(padded.as_ptr(), count);
+                    }
+                }
             }
         }
     )*};
@@ -111,6 +135,7 @@ impl<E: Copy> Matrix<E> {
         Self { pointer: self.pointer.wrapping_offset(index as isize * self.batch_stride), ..self }
     }
 
+    #[inline(always)]
     pub(super) fn transposed(self) -> Self {
         Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
     }
@@ -119,5 +144,37 @@ impl<E: Copy> Matrix<E> {
     pub(super) fn cast<T>(self) -> Matrix<T> {
         let Self { pointer, batch_stride, row_stride, column_stride } = self;
         Matrix { pointer: pointer.cast(), batch_stride, row_stride, column_stride }
+    }
+}
+
+impl<E: Stored> Matrix<E> {
+    /// [`Stored::load`] from the start of the first row, whatever its stride.
+    ///
+    /// # Safety
+    /// Those elements are readable, and there is at least one.
+    #[inline(always)]
+    pub(super) unsafe fn load<S: Simd>(self, simd: S, count: usize) -> Vector<S, E> {
+        // SAFETY: no path reads past column `count - 1`, or more columns than a vector has lanes.
+        unsafe {
+            if self.column_stride == 1 {
+                return E::load(simd, self.pointer, count);
+            }
+            let mut sums = Vector::<S, E>::splat(simd, (*self.pointer).widen());
+            if self.column_stride != 0 {
+                for lane in 1..Vector::<S, E>::LEN {
+                    sums[lane] = (*self.at(0, lane.min(count - 1))).widen();
+                }
+            }
+            sums
+        }
+    }
+
+    /// # Safety
+    /// That many rows and columns are readable in `source` and writable here, and the two do not overlap.
+    pub(super) unsafe fn copy_from(self, level: Level, source: Self, size: [usize; 2]) {
+        let [to, from] =
+            [self, source].map(|x| Grid { pointer: x.pointer.cast(), strides: [x.row_stride, x.column_stride] });
+        // SAFETY: the grids have the matrices' elements.
+        unsafe { copy_rectangle(level, size_of::<E>(), to, from, size) }
     }
 }

@@ -31,7 +31,7 @@ use crate::{DType, Result, bf16, f16};
 /// The length of a chain of FMAs.
 pub(crate) const SEGMENT: usize = 256;
 /// Multiply-adds that repay waking a thread.
-const GRAIN: usize = 1 << 20;
+const GRAIN: usize = 1 << 19;
 /// The most sums of single segments that are held before they are added up.
 const HELD_SUMS: usize = 1 << 19;
 
@@ -76,31 +76,33 @@ pub(crate) unsafe fn multiply(product: &Product) -> Result<()> {
     let work = [batch, m.saturating_add(8), n.saturating_add(8), k.saturating_add(8)];
     let threads = Threads::for_work(work.into_iter().fold(1, usize::saturating_mul), GRAIN)?;
     let (level, single) = (Level::new(), |scalar| scalar as f32);
-    // SAFETY: the caller's promise.
+    // SAFETY: each job is the caller's product, with the element type that it names.
     unsafe {
         match dtype {
-            DType::F32 => multiply_on(level, threads, &Job::<f32>::new(product, single)),
-            DType::F64 => multiply_on(level, threads, &Job::<f64>::new(product, |scalar| scalar)),
-            DType::F16 => multiply_on(level, threads, &Job::<f16>::new(product, single)),
-            DType::BF16 => multiply_on(level, threads, &Job::<bf16>::new(product, single)),
+            DType::F32 => multiply_on(level, threads, &mut Job::<f32>::new(product, single)),
+            DType::F64 => multiply_on(level, threads, &mut Job::<f64>::new(product, |scalar| scalar)),
+            DType::F16 => multiply_on(level, threads, &mut Job::<f16>::new(product, single)),
+            DType::BF16 => multiply_on(level, threads, &mut Job::<bf16>::new(product, single)),
             _ => unreachable!("the front end takes only floats"),
         }
     }
 }
 
-unsafe fn multiply_on<E: Stored>(level: Level, threads: Threads, job: &Job<E>) -> Result<()> {
+/// # Safety
+/// As for [`multiply`].
+unsafe fn multiply_on<E: Stored>(level: Level, threads: Threads, job: &mut Job<E>) -> Result<()> {
     if [job.batch, job.m, job.n].contains(&0) {
         return Ok(());
     }
+    plan::rearrange(level, job);
+    let job = &*job;
     if small::suits(job, threads) {
-        let share = job.batch.div_ceil(if threads.count() > 1 { 8 * threads.count() } else { 1 });
-        threads.for_each((0..job.batch).step_by(share), |first| {
-            // SAFETY: the caller's promise, and shares do not meet.
-            unsafe { small::multiply(level, job, first..job.batch.min(first + share)) }
+        share_out(threads, 0..job.batch, 1, |_, batches| {
+            // SAFETY: the job suits this path, and each share has its own matrices of C.
+            unsafe { small::multiply(level, job, batches) }
         });
         return Ok(());
     }
-    let job = &plan::rearrange(level, *job);
     let plan = &Plan::new(level, job, threads.count());
     let (_, each) = Worker::new(job, plan, std::ptr::null_mut());
     let held = if plan.split_k { HELD_SUMS } else { 0 };
@@ -125,11 +127,13 @@ impl<E: Stored> Team<'_, E> {
         Worker::new(self.job, self.plan, self.scratch.at(index, 0)).0
     }
 
+    /// # Safety
+    /// The job is valid as for [`multiply`], and the scratch memory is as described and no one else's.
     unsafe fn share_blocks(&self) {
         let &Job { batch, m, n, .. } = self.job;
         let &Plan { block_rows, block_columns, .. } = self.plan;
         let (down, across) = (m.div_ceil(block_rows), n.div_ceil(block_columns));
-        self.threads.for_each_on_worker(self.shares(0..batch * down * across, 1), |worker, blocks| {
+        share_out(self.threads, 0..batch * down * across, 1, |worker, blocks| {
             let worker = self.worker(worker);
             for index in blocks {
                 let (batch, row, column) =
@@ -142,17 +146,20 @@ impl<E: Stored> Team<'_, E> {
     }
 
     /// Threads sum a round of segments each into its own matrix, and the caller then adds those up in order.
+    ///
+    /// # Safety
+    /// As for [`Self::share_blocks`], with a plan that splits K.
     unsafe fn share_segments(&self) {
         let &Job { batch, m, n, k, .. } = self.job;
         let totals = Matrix::row_major(self.scratch.at(self.threads.count(), 0), n);
         let sums = Matrix { batch_stride: (m * n) as isize, ..totals.starting_at(m, 0) };
         let (segments, round) = (k.div_ceil(SEGMENT), HELD_SUMS / (m * n) - 1);
-        let unit = if self.plan.feed == plan::Feed::Segments { self.plan.lanes } else { 1 };
+        let unit = if self.plan.feed == plan::Feed::Segments { self.plan.lanes } else { 2 };
         for batch in 0..batch {
             let block = Block { batch, row: 0, column: 0, rows: m, columns: n };
             for first in (0..segments).step_by(round) {
                 let end = segments.min(first + round);
-                self.threads.for_each_on_worker(self.shares(first..end, unit), |worker, segments| {
+                share_out(self.threads, first..end, unit, |worker, segments| {
                     // SAFETY: each segment has its own matrix of sums, and each running worker its own scratch.
                     unsafe { self.worker(worker).sum_segments(block, segments, Sink::Apart { sums, first }) };
                 });
@@ -176,10 +183,18 @@ impl<E: Stored> Team<'_, E> {
             unsafe { epilogue::finish(self.plan.level, self.job, block, totals) };
         }
     }
+}
 
-    /// Cuts `items` into enough ranges to even out the threads, each a multiple of `unit` long.
-    fn shares(&self, items: Range<usize>, unit: usize) -> impl Iterator<Item = Range<usize>> + use<E> {
-        let (len, end) = ((items.len() / (16 * self.threads.count())).max(1).next_multiple_of(unit), items.end);
-        items.step_by(len).map(move |start| start..end.min(start + len))
+/// Cuts `items` into enough ranges to even out the threads, each a multiple of `unit` long, and calls `run` with a
+/// worker's number and each range. A thread mostly gets neighbouring ranges, and the same ones in every job.
+fn share_out(threads: Threads, items: Range<usize>, unit: usize, run: impl Fn(usize, Range<usize>) + Sync) {
+    if threads.count() == 1 {
+        return run(0, items);
     }
+    let len = (items.len() / (16 * threads.count())).max(1).next_multiple_of(unit);
+    threads.share(items.len().div_ceil(len), |worker, numbers| {
+        for start in numbers.map(|number| items.start + number * len) {
+            run(worker, start..items.end.min(start + len));
+        }
+    });
 }

@@ -2,10 +2,8 @@
 
 use fearless_simd::prelude::*;
 
-use super::matrix::{Matrix, Stored};
+use super::matrix::{Matrix, Stored, Vector};
 use crate::simd::{Level, MAX_LANES, on_level, prefetch, store, transpose};
-
-type Vector<S, E> = <<E as Stored>::Sum as SimdFloatElement>::Native<S>;
 
 /// Rows of one panel copied before the next panel's: few enough streams for the hardware prefetcher to follow.
 const BAND: usize = 8;
@@ -14,28 +12,29 @@ const BAND: usize = 8;
 /// vectors) and lie `target.batch_stride` apart.
 ///
 /// # Safety
-/// Both matrices must be valid, and must not overlap.
+/// Those elements of `source` are readable. The panels are this thread's to write, to the end of each row's last vector.
 #[inline(never)]
 pub(super) unsafe fn pack<E: Stored>(level: Level, source: Matrix<E>, size: [usize; 2], target: Matrix<E::Sum>) {
     let [rows, columns] = size;
     let width = target.row_stride as usize;
-    let by_columns = source.row_stride == 1 && source.column_stride != 1;
+    let by_columns = source.row_stride == 1 && source.column_stride != 1 && rows > 1;
     let band = if by_columns { rows } else { BAND };
     on_level!(level, simd => {
         for row in (0..rows).step_by(band) {
             for (panel, column) in (0..columns).step_by(width).enumerate() {
                 let (source, target) = (source.starting_at(row, column), target.in_batch(panel).starting_at(row, 0));
                 let size = [band.min(rows - row), width.min(columns - column)];
-                // SAFETY: these are parts of the caller's matrices.
+                // SAFETY: this is a band of one of the caller's panels, and `by_columns` is what `pack_squares` needs.
                 unsafe {
-                    let done = if by_columns { pack_squares(simd, source, size, target) } else { 0 };
-                    pack_rows(simd, source.starting_at(done, 0), [size[0] - done, size[1]], target.starting_at(done, 0));
+                    if by_columns { pack_squares(simd, source, size, target) } else { pack_rows(simd, source, size, target) }
                 }
             }
         }
     });
 }
 
+/// # Safety
+/// As for [`pack`], with one panel.
 #[inline(always)]
 unsafe fn pack_rows<S: Simd, E: Stored>(simd: S, source: Matrix<E>, size: [usize; 2], target: Matrix<E::Sum>) {
     let ([rows, columns], lanes) = (size, Vector::<S, E>::LEN);
@@ -44,52 +43,55 @@ unsafe fn pack_rows<S: Simd, E: Stored>(simd: S, source: Matrix<E>, size: [usize
         // SAFETY: reads stay within `size`, and writes within the row's last vector.
         unsafe {
             let (from, to) = (source.at(row, 0), target.at(row, 0));
-            for vector in 0..whole {
-                prefetch(source.at(row + BAND, 0).wrapping_add(vector * lanes));
-                store(load_widened(simd, from.add(vector * lanes)), to.add(vector * lanes));
+            for column in (0..whole).map(|vector| vector * lanes) {
+                prefetch(source.at(row + BAND, 0).wrapping_add(column));
+                store(E::load(simd, from.add(column), lanes), to.add(column));
             }
-            for column in whole * lanes..columns {
-                to.add(column).write((*source.at(row, column)).widen());
+            for column in (whole..columns.div_ceil(lanes)).map(|vector| vector * lanes) {
+                store(source.starting_at(row, column).load(simd, columns - column), to.add(column));
             }
         }
     }
 }
 
-/// Packs a source with contiguous columns, as far as whole vectors of them go. Returns the number of rows done.
+/// # Safety
+/// As for [`pack`], with one panel, and a source whose columns are contiguous.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the square in registers")]
-unsafe fn pack_squares<S: Simd, E: Stored>(
-    simd: S,
-    source: Matrix<E>,
-    size: [usize; 2],
-    target: Matrix<E::Sum>,
-) -> usize {
+unsafe fn pack_squares<S: Simd, E: Stored>(simd: S, source: Matrix<E>, size: [usize; 2], target: Matrix<E::Sum>) {
     let ([rows, columns], lanes) = (size, Vector::<S, E>::LEN);
     for column in (0..columns.div_ceil(lanes)).map(|square| square * lanes) {
-        for row in (0..rows / lanes).map(|square| square * lanes) {
-            let mut square = [Vector::<S, E>::splat(simd, E::Sum::default()); MAX_LANES];
-            // SAFETY: reads stay within `size`, and writes within each row's last vector.
+        for row in (0..rows.div_ceil(lanes)).map(|square| square * lanes) {
+            let (source, target) = (source.starting_at(row, column), target.starting_at(row, column));
+            // SAFETY: the square is cut off at the last row and column. Whole ones have a call with a constant height.
             unsafe {
-                for lane in 0..lanes {
-                    if column + lane < columns {
-                        prefetch(source.at(row, column + lanes + lane));
-                        square[lane] = load_widened(simd, source.at(row, column + lane));
-                    }
-                }
-                transpose(&mut square);
-                for lane in 0..lanes {
-                    store(square[lane], target.at(row + lane, 0).add(column));
+                match rows - row >= lanes {
+                    true => pack_square(simd, source, [lanes, columns - column], target),
+                    false => pack_square(simd, source, [rows - row, columns - column], target),
                 }
             }
         }
     }
-    rows / lanes * lanes
 }
 
+/// # Safety
+/// As for [`pack_squares`]. No more rows or columns are used than a vector has lanes.
 #[inline(always)]
-unsafe fn load_widened<S: Simd, E: Stored>(simd: S, source: *const E) -> Vector<S, E> {
-    let mut vector = Vector::<S, E>::splat(simd, E::Sum::default());
-    // SAFETY: the caller vouches for one vector's worth of elements.
-    E::widen_slice(simd, unsafe { std::slice::from_raw_parts(source, Vector::<S, E>::LEN) }, vector.as_mut_slice());
-    vector
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the square in registers")]
+unsafe fn pack_square<S: Simd, E: Stored>(simd: S, source: Matrix<E>, size: [usize; 2], target: Matrix<E::Sum>) {
+    let ([rows, columns], lanes) = (size, Vector::<S, E>::LEN);
+    let mut square = [Vector::<S, E>::splat(simd, E::Sum::default()); MAX_LANES];
+    for lane in 0..lanes {
+        if lane < columns {
+            prefetch(source.at(0, lanes + lane));
+            // SAFETY: this column has `rows` contiguous elements.
+            square[lane] = unsafe { E::load(simd, source.at(0, lane), rows) };
+        }
+    }
+    transpose(&mut square);
+    for lane in 0..lanes {
+        if lane < rows {
+            // SAFETY: this row of the panel has room for a whole vector.
+            unsafe { store(square[lane], target.at(lane, 0)) };
+        }
+    }
 }

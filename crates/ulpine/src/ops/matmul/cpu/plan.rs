@@ -1,6 +1,6 @@
 //! Chooses how a product is cut up and fed to the kernels. No choice here changes a bit of the result.
 
-use super::kernel::{TILE_ROWS, widths};
+use super::kernel::{PAGE_BYTES, TILE_ROWS, widths};
 use super::matrix::{Matrix, Stored};
 use super::{Job, SEGMENT};
 use crate::simd::Level;
@@ -17,6 +17,10 @@ const STREAMS: usize = 8;
 const NEAR_BYTES: usize = 16 << 10;
 /// What a last-level cache can be expected to hold.
 const FAR_BYTES: usize = 8 << 20;
+/// This many columns of A stay in the nearest caches from one tile to the next, however far apart they lie.
+const FEW_STEPS: usize = 32;
+/// The longest stretch of A that is packed at once for [`Feed::Columns`].
+const PACKED_DEPTH: usize = 32 * SEGMENT;
 /// Up to this many outputs, threads share out the segments and not the outputs.
 const FEW_OUTPUTS: usize = 1 << 14;
 
@@ -43,8 +47,10 @@ pub(super) struct Plan {
     pub(super) pack_a: bool,
     /// Whether B is too large to be in a cache already.
     pub(super) b_is_far: bool,
-    /// How much of a segment is multiplied across the whole block before going on.
+    /// How much of K is multiplied across the whole block before going on.
     pub(super) depth: usize,
+    /// Rows that a kernel takes at a time, and that are finished together.
+    pub(super) band: usize,
     pub(super) block_rows: usize,
     pub(super) block_columns: usize,
     /// Whether threads take segments of the one block, and not blocks.
@@ -53,11 +59,10 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new<E: Stored>(level: Level, job: &Job<E>, threads: usize) -> Self {
-        let &Job { batch, m, n, k, a, b, .. } = job;
+        let &Job { batch, m, n, k, a, b, c, .. } = job;
         let (lanes, panel) = widths::<E::Sum>(level);
         let size = size_of::<E::Sum>();
-        let stays_near = |count: usize, stride: isize| count.saturating_mul(stride.unsigned_abs()) <= NEAR_BYTES / size;
-        let b_is_near = stays_near(k.min(SEGMENT), b.row_stride);
+        let b_is_near = stays_near::<E>(k, b.row_stride);
         let by_columns = b.row_stride == 1 && (b.column_stride != 1 || n == 1);
 
         // Each way transposes whole vectors: of segments, for every row and column; or of columns, for every segment.
@@ -69,17 +74,21 @@ impl Plan {
         let feed = match () {
             () if !E::IS_SUM => Feed::Packed,
             () if by_columns && a.column_stride == 1 && fills_more_lanes => Feed::Segments,
-            () if by_columns && m <= TILE_ROWS && k >= lanes => Feed::Columns,
+            () if by_columns && m <= TILE_ROWS && n > 1 => Feed::Columns,
             () if b.column_stride == 1 && (m <= FEW_ROWS || b_is_near) => Feed::Rows,
             () => Feed::Packed,
         };
-        let stream = m <= FEW_ROWS && b.column_stride == 1 && !by_columns && !b_is_near && n > panel;
+        // Up to this width, going down whole segments beats putting the chains aside every few steps.
+        let narrow = match m {
+            1 if E::IS_SUM => PAGE_BYTES / 2 / size,
+            2 if E::IS_SUM => 4 * lanes,
+            _ => panel,
+        };
+        let stream = m <= FEW_ROWS && b.column_stride == 1 && !by_columns && !b_is_near && n > narrow;
         let widest = match feed {
             // The chains of a streamed block are read and written at every step.
             _ if stream => (NEAR_BYTES / size / m).max(8 * panel),
-            // Going down all of K with few columns reads each as one long run.
-            Feed::Columns if k > SEGMENT => lanes,
-            Feed::Columns => NEAR_BYTES / size,
+            Feed::Columns => NEAR_BYTES / size / m,
             _ if by_columns && m <= FEW_ROWS => panel,
             // A packed segment of B takes half of the second-level cache that such processors have.
             _ => (if lanes * size == 64 { 512 << 10 } else { 256 << 10 }) / size / k.clamp(SEGMENT / 4, SEGMENT),
@@ -89,9 +98,16 @@ impl Plan {
             lanes,
             panel,
             feed,
-            pack_a: !E::IS_SUM || (a.column_stride != 1 && m > 1 && !stays_near(k.min(SEGMENT), a.column_stride)),
+            pack_a: packs_a(job) || (feed == Feed::Columns && a.column_stride != 1),
             b_is_far: k.saturating_mul(n) > FAR_BYTES / size,
-            depth: if stream { STREAMS * m.div_ceil(TILE_ROWS).next_power_of_two().min(2) } else { SEGMENT },
+            depth: match feed {
+                _ if stream => STREAMS * m.div_ceil(TILE_ROWS).next_power_of_two().min(2),
+                // Going down all of K with few columns reads each as one long run.
+                Feed::Columns if a.column_stride == 1 => k.max(1).next_multiple_of(SEGMENT),
+                Feed::Columns => PACKED_DEPTH,
+                _ => SEGMENT,
+            },
+            band: TILE_ROWS,
             block_rows: m,
             block_columns: n,
             split_k: threads > 1
@@ -104,6 +120,11 @@ impl Plan {
         if !plan.split_k && (threads > 1 || m > MAX_BLOCK_ROWS || n > widest) {
             plan.cut_into_blocks([batch, m, n], widest, threads);
         }
+        // A narrow block takes many rows to repay a call of the kernel, and a transposed C to fill its cache lines.
+        plan.band = match NEAR_BYTES / size / PACKED_ROWS / plan.block_columns.next_multiple_of(lanes) {
+            0 if c.column_stride == 1 => TILE_ROWS,
+            fitting => PACKED_ROWS * if plan.pack_a { 1 } else { fitting.max(1) },
+        };
         plan
     }
 
@@ -127,33 +148,48 @@ impl Plan {
     }
 }
 
-/// The job, or Cᵀ = Bᵀ·Aᵀ if vectors lie better along its columns.
-pub(super) fn rearrange<E: Stored>(level: Level, mut job: Job<E>) -> Job<E> {
+/// Whether a segment of lines that lie `stride` apart stays in a first-level cache.
+fn stays_near<E: Stored>(k: usize, stride: isize) -> bool {
+    k.min(SEGMENT).saturating_mul(stride.unsigned_abs()) <= NEAR_BYTES / size_of::<E::Sum>()
+}
+
+/// Whether the kernels read a packed copy of A. They always do if it is narrower than its sums.
+pub(super) fn packs_a<E: Stored>(&Job { m, k, a, .. }: &Job<E>) -> bool {
+    !E::IS_SUM || (a.column_stride != 1 && m > 1 && k > FEW_STEPS && !stays_near::<E>(k, a.column_stride))
+}
+
+/// Turns the job into Cᵀ = Bᵀ·Aᵀ if vectors lie better along its columns.
+pub(super) fn rearrange<E: Stored>(level: Level, job: &mut Job<E>) {
     // An axis of one element is contiguous whatever its stride says.
-    let Job { m, n, k, .. } = job;
+    let Job { m, n, k, .. } = *job;
     for (matrix, rows, columns) in [(&mut job.a, m, k), (&mut job.b, k, n), (&mut job.c, m, n)] {
         matrix.row_stride = if rows == 1 { 1 } else { matrix.row_stride };
         matrix.column_stride = if columns == 1 { 1 } else { matrix.column_stride };
     }
 
-    let Job { a, b, c, bias, tail, .. } = job;
-    let (bias, tail) = (bias.map(Matrix::transposed), tail.map(super::Tail::transposed));
-    let flipped = Job { m: n, n: m, a: b.transposed(), b: a.transposed(), c: c.transposed(), bias, tail, ..job };
-    let (lanes, _) = widths::<E::Sum>(level);
-    if cycles(&flipped, lanes) < cycles(&job, lanes) { flipped } else { job }
+    let ((lanes, _), Job { a, b, c, .. }) = (widths::<E::Sum>(level), *job);
+    let flipped = [b.transposed(), a.transposed(), c.transposed()];
+    if cycles([n, m, k], flipped, lanes) < cycles([m, n, k], [a, b, c], lanes) {
+        ([job.m, job.n], [job.a, job.b, job.c]) = ([n, m], flipped);
+        (job.bias, job.tail) = (job.bias.map(Matrix::transposed), job.tail.map(super::Tail::transposed));
+    }
 }
 
 /// A rough count of cycles, good enough to compare a product with its transpose.
-fn cycles<E: Stored>(job: &Job<E>, lanes: usize) -> f32 {
-    let &Job { m, n, k, a, b, c, .. } = job;
-    let vectors = n.div_ceil(lanes) as f32;
+#[inline(always)]
+fn cycles<E: Stored>([m, n, k]: [usize; 3], [a, b, c]: [Matrix<E>; 3], lanes: usize) -> f32 {
+    let vectors_of = |count: usize| ((count + lanes - 1) >> lanes.trailing_zeros()) as f32;
+    let [down, vectors, squares] = [m, n, k].map(vectors_of);
+    let shuffles = lanes.ilog2() as f32 + 0.5;
     let [m, n, k, lanes] = [m, n, k, lanes].map(|count| count as f32);
+    let transposed = |lines: f32| shuffles * lines * squares * lanes;
     let read_b = match (b.row_stride, b.column_stride) {
-        (_, 1) if n >= lanes => vectors,
-        (1, _) if k >= lanes => 5.0 * vectors,
-        _ => n + 2.0,
+        (_, 1) => 0.5 * vectors * k,
+        (1, _) => transposed(vectors),
+        _ => 1.5 * lanes * vectors * k,
     };
-    let read_a = if a.column_stride == 1 { 0.0 } else { 5.0 * (m / lanes).max(1.0) };
-    let write_row = if c.column_stride == 1 { 10.0 + vectors } else { 10.0 + 3.0 * n };
-    k * (m * vectors + read_a + read_b) + m * write_row
+    let read_a = if a.column_stride == 1 || k <= FEW_STEPS as f32 { 0.0 } else { transposed(down) };
+    let write_c = if c.column_stride == 1 { 0.0 } else { 80.0 + 1.5 * m * n };
+    // A step of a chain takes four cycles, however few chains there are.
+    k * (m * vectors).max(4.0) + m * (4.0 + vectors) + read_a + read_b + write_c
 }

@@ -3,15 +3,36 @@
 use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 
-use super::matrix::Sum;
+use fearless_simd::prelude::*;
+
+use super::matrix::{Sum, Vector};
 use super::*;
 use crate::simd::levels;
 use crate::threads::with_threads;
 
 fn narrow<E: Stored>(value: E::Sum) -> E {
     let mut narrowed = [E::default()];
-    crate::simd::on_level!(Level::new(), simd => E::narrow_slice(simd, &[value], &mut narrowed));
+    // SAFETY: there is room for the one element.
+    crate::simd::on_level!(Level::new(), simd => unsafe {
+        E::store(simd, Vector::<_, E>::splat(simd, value), narrowed.as_mut_ptr(), 1)
+    });
     narrowed[0]
+}
+
+trait Fma {
+    fn fma(self, factor: Self, addend: Self) -> Self;
+}
+
+impl Fma for f32 {
+    fn fma(self, factor: f32, addend: f32) -> f32 {
+        self.mul_add(factor, addend)
+    }
+}
+
+impl Fma for f64 {
+    fn fma(self, factor: f64, addend: f64) -> f64 {
+        self.mul_add(factor, addend)
+    }
 }
 
 /// A value with a full significand, so that any other order rounds differently.
@@ -52,7 +73,7 @@ fn indices([batch, rows, columns]: [usize; 3]) -> impl Iterator<Item = [usize; 3
     (0..batch * rows * columns).map(move |index| [index / columns / rows, index / columns % rows, index % columns])
 }
 
-unsafe fn multiply_plainly<E: Stored>(job: &Job<E>) {
+unsafe fn multiply_plainly<E: Stored<Sum: Fma>>(job: &Job<E>) {
     let &Job { batch, m, n, k, a, b, c, bias, alpha, beta, .. } = job;
     let zero = E::Sum::default();
     for [batch, row, column] in indices([batch, m, n]) {
@@ -83,12 +104,20 @@ const SHAPES: [[usize; 4]; 11] = [
     [1, 1, 200, 5000],
 ];
 
+/// Any size up to one of [`SHAPES`], which take turns.
+fn any_size(case: usize, random: &mut fastrand::Rng) -> [usize; 4] {
+    SHAPES[case % SHAPES.len()].map(|most| if random.u8(..40) == 0 { 0 } else { random.usize(1..=most) })
+}
+
 /// Checks `cases` random products, and returns the paths that they took.
-fn check<E: Stored + bytemuck::Pod>(cases: usize) -> BTreeSet<String> {
+fn check<E: Stored<Sum: Fma> + bytemuck::Pod>(
+    cases: usize,
+    size: fn(usize, &mut fastrand::Rng) -> [usize; 4],
+) -> BTreeSet<String> {
     let mut paths = BTreeSet::new();
-    for (seed, largest) in (0..cases as u64).zip(SHAPES.iter().cycle()) {
-        let random = &mut fastrand::Rng::with_seed(seed);
-        let [batch, m, n, k] = largest.map(|most| if random.u8(..40) == 0 { 0 } else { random.usize(1..=most) });
+    for seed in 0..cases {
+        let random = &mut fastrand::Rng::with_seed(seed as u64);
+        let [batch, m, n, k] = size(seed, random);
         let (_a, a) = operand::<E>(random, [batch, m, k], true);
         let (_b, b) = operand::<E>(random, [batch, k, n], true);
         let (_bias, bias) = operand::<E>(random, [batch, m, n], true);
@@ -120,14 +149,15 @@ fn check<E: Stored + bytemuck::Pod>(cases: usize) -> BTreeSet<String> {
         for (level, count) in levels().into_iter().flat_map(|level| [(level, 1), (level, 3)]) {
             output.copy_from_slice(&before);
             let threads = with_threads(NonZeroUsize::new(count).unwrap(), || Threads::for_work(count, 1)).unwrap();
+            let mut job = job;
             // SAFETY: as above.
-            unsafe { multiply_on(level, threads, &job) }.unwrap();
+            unsafe { multiply_on(level, threads, &mut job) }.unwrap();
             let same = bytemuck::cast_slice::<E, u8>(&output) == bytemuck::cast_slice::<E, u8>(&expected);
             assert!(same, "seed {seed}: {batch} of {m}×{n}×{k} on {count} threads with {level:?}");
             if small::suits(&job, threads) {
                 paths.insert("small".to_owned());
             } else if batch * m * n > 0 {
-                let plan = Plan::new(level, &plan::rearrange(level, job), count);
+                let plan = Plan::new(level, &job, count);
                 let way = if plan.depth < SEGMENT { "streamed" } else { "whole" };
                 paths.insert(format!("{:?} {way}{}", plan.feed, if plan.split_k { " split" } else { "" }));
             }
@@ -138,7 +168,7 @@ fn check<E: Stored + bytemuck::Pod>(cases: usize) -> BTreeSet<String> {
 
 #[test]
 fn full_width_types_follow_the_order_on_every_path() {
-    for paths in [check::<f32>(880), check::<f64>(880)] {
+    for paths in [check::<f32>(880, any_size), check::<f64>(880, any_size)] {
         assert!(paths.contains("small"));
         for path in ["Packed whole", "Rows whole", "Rows streamed", "Columns whole", "Segments whole"] {
             assert!(paths.contains(path) && paths.contains(&format!("{path} split")), "{path} is not in {paths:?}");
@@ -147,8 +177,19 @@ fn full_width_types_follow_the_order_on_every_path() {
 }
 
 #[test]
+fn few_rows_follow_the_order_where_k_is_tiny_or_a_power_of_two() {
+    let size = |case: usize, random: &mut fastrand::Rng| {
+        let k = if case.is_multiple_of(2) { random.usize(1..=17) } else { 512 << random.usize(..6) };
+        [1, [1, 1, 2, 5][random.usize(..4)], random.usize(30..100), k]
+    };
+    for paths in [check::<f32>(100, size), check::<f64>(100, size)] {
+        assert!(paths.contains("Columns whole") && paths.contains("Columns whole split"), "{paths:?}");
+    }
+}
+
+#[test]
 fn half_width_types_are_summed_in_f32() {
-    for paths in [check::<f16>(110), check::<bf16>(110)] {
+    for paths in [check::<f16>(110, any_size), check::<bf16>(110, any_size)] {
         assert!(paths.contains("Packed streamed"), "{paths:?}");
     }
 }
@@ -162,9 +203,9 @@ fn a_sum_that_underflows_from_below_stays_negative_zero() {
         let (mut left, mut right, mut output) = (vec![-1e-30_f32; m * k], vec![1e-30_f32; k * n], vec![1.0_f32; m * n]);
         let (a, b) = (Matrix::row_major(left.as_mut_ptr(), k), Matrix::row_major(right.as_mut_ptr(), k).transposed());
         let c = Matrix::row_major(output.as_mut_ptr(), n);
-        let job = Job { batch: 1, m, n, k, a, b, c, bias: None, alpha: 1.0, beta: 0.0, tail: None };
+        let mut job = Job { batch: 1, m, n, k, a, b, c, bias: None, alpha: 1.0, beta: 0.0, tail: None };
         // SAFETY: each operand has its own memory, which holds its layout.
-        unsafe { multiply_on(level, Threads::for_work(1, 1).unwrap(), &job) }.unwrap();
+        unsafe { multiply_on(level, Threads::for_work(1, 1).unwrap(), &mut job) }.unwrap();
         assert!(output.iter().all(|value| value.to_bits() == (-0.0_f32).to_bits()), "{output:?}");
     }
 }
