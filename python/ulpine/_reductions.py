@@ -15,23 +15,30 @@ __all__ = [
 ]  # fmt: skip
 
 
-@lru_cache(1024)
-def _along(name: str, axis: Axis, keepdims: bool = False) -> Fused:
-    def along(x: Any) -> Traced:
-        return Traced(name, (x,), place(), axes_of(axis), keepdims)
+def _fused_along(name: str, keepdims: bool = False) -> Callable[[Axis], Fused]:
+    """For each axis, the function `name` along it. Callers pass anything but a plain integer through `axes_of`, since
+    1.0 must not pass for 1 in the cache. They do so themselves, as one more Python frame would slow a small call.
+    """
 
-    along.__qualname__ = name  # Python's error for a keyword that is not taken shows this.
-    return Fused(along)
+    @lru_cache(256)
+    def fused(axis: Axis) -> Fused:
+        def along(x: Any) -> Traced:
+            return Traced(name, (x,), place(), axes_of(axis), keepdims)
+
+        along.__qualname__ = name  # Python's error for a keyword that is not taken shows this.
+        return Fused(along)
+
+    return fused
 
 
-def _key(axis: Axis) -> Axis:
-    """`axis` for a cache, in which 1.0 must not pass for 1. A plain integer is by far the most common."""
-    return axis if axis is None or type(axis) is int else axes_of(axis)
+_cumsum, _softmax, _log_softmax = map(_fused_along, ("cumsum", "softmax", "log_softmax"))
 
 
 def _reduction(name: str, meaning: str) -> Callable[..., Any]:
+    dropping, keeping = _fused_along(name), _fused_along(name, keepdims=True)
+
     def reduce(x: Any, axis: Axis = None, *, keepdims: bool = False, **options: Any) -> Any:
-        return _along(name, _key(axis), bool(keepdims))(x, **options)
+        return (keeping if keepdims else dropping)(axis if type(axis) is int else axes_of(axis))(x, **options)
 
     reduce.__name__ = reduce.__qualname__ = name
     reduce.__doc__ = f"{meaning} `axis` is one axis, a tuple of them, or None for all."
@@ -51,23 +58,23 @@ argmax = _reduction("argmax", "The first place of the greatest value, or of a Na
 def cumsum(x: Any, axis: int | None = None, **options: Any) -> Any:
     """The running sum along `axis`, with the same bits on every device. With no axis, an array is flattened first."""
     flat = x.reshape(-1) if axis is None and getattr(x, "ndim", 1) != 1 else x
-    return _along("cumsum", _key(axis))(flat, **options)
+    return _cumsum(axis if type(axis) is int else axes_of(axis))(flat, **options)
 
 
 def softmax(x: Any, axis: Axis = -1, **options: Any) -> Any:
     """Exponentials, scaled to sum to 1 along `axis`."""
-    return _along("softmax", _key(axis))(x, **options)
+    return _softmax(axis if type(axis) is int else axes_of(axis))(x, **options)
 
 
 def log_softmax(x: Any, axis: Axis = -1, **options: Any) -> Any:
     """The logarithm of `softmax`."""
-    return _along("log_softmax", _key(axis))(x, **options)
+    return _log_softmax(axis if type(axis) is int else axes_of(axis))(x, **options)
 
 
 @lru_cache(1024)
-def _layer_norm(axes: tuple[int, ...] | None, has_weight: bool) -> Fused:
+def _layer_norm(axis: Axis, has_weight: bool) -> Fused:
     def normalise(x: Any, eps: Any, weight: Any = None, bias: Any = None) -> Any:
-        result = Traced("layer_norm", (x, eps), place(), axes)
+        result = Traced("layer_norm", (x, eps), place(), axes_of(axis))
         result = result if weight is None else result * weight
         return result if bias is None else result + bias
 
@@ -78,8 +85,10 @@ def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, *, axis: Axis = -1, eps: Any = 1e-5, **options: Any
 ) -> Any:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along `axis`."""
-    given = [array for array in (weight, bias) if array is not None]
-    return _layer_norm(axes_of(axis), weight is not None)(x, eps, *given, **options)
+    fused = _layer_norm(axis if type(axis) is int else axes_of(axis), weight is not None)
+    if weight is None or bias is None:
+        return fused(x, eps, *(array for array in (weight, bias) if array is not None), **options)
+    return fused(x, eps, weight, bias, **options)
 
 
 _dot = Fused(lambda a, b: Traced("dot", (a, b), place()))

@@ -124,10 +124,12 @@ impl<'py> Factors<'py> {
         self.b.cast_exact::<PyPacked>().ok().map(Bound::get)
     }
 
+    #[inline(always)]
     fn call(&self, device: Option<&str>) -> Result<Call<'py>> {
         Call::new("a", &self.a, device.or_else(|| self.packed()?.asked_device.as_deref()))
     }
 
+    #[inline(always)]
     fn read<'a>(&'a self, call: &'a Call<'py>) -> Result<(View<'a>, Right<'a>)> {
         let a = call.read("a", &self.a)?;
         Ok(match self.packed() {
@@ -178,10 +180,13 @@ fn matmul<'py>(
         return Ok(a.py().import("ulpine.torch._gradients")?.call_method1("matmul", arguments)?);
     }
     let factors = Factors { a: a.clone(), b: b.clone() };
-    let call = factors.call(device)?;
+    let mut call = factors.call(device)?;
+    if out.is_none() {
+        call.skip_gradient_checks();
+    }
     let (a, b) = factors.read(&call)?;
     let bias = bias.map(|bias| call.read("bias", bias)).transpose()?;
-    let options = bias.iter().fold(options, Matmul::bias);
+    let options = if let Some(bias) = &bias { &options.bias(bias) } else { &options };
     let (result, mut out) = call.output(out, &result_shape(&a, &b)?, a.dtype())?;
     call.run(|| with_right!(b => options.run_into(&mut out, &a, b))).map(|()| result)
 }

@@ -12,8 +12,10 @@ use ulpine::{Array, DType, Device, Error, View, ViewMut};
 use super::dlpack::{Memory, Place};
 use super::library::{Held, Library};
 use super::reuse::with_reused_memory;
-use super::tensor::needs_gradient;
 use crate::error::{Result, require};
+
+/// With fewer elements in all, a call on the CPU is over about as soon as the interpreter could be released and retaken.
+const BRIEF_ELEMENTS: usize = 1 << 10;
 
 /// One call from Python. Its first array decides the device, the stream, the allocator and the kind of its results.
 ///
@@ -33,6 +35,9 @@ pub(crate) struct Call<'py> {
     /// Whether the library could reuse an input's memory while our work still reads it.
     must_wait: bool,
     scope: Settings,
+    /// Whether PyTorch's dispatcher made the call, and so has dealt with negated views and the marking of writes.
+    is_routed: bool,
+    checks_gradients: bool,
     kept: RefCell<Kept<'py>>,
 }
 
@@ -41,6 +46,7 @@ struct Kept<'py> {
     owners: SmallVec<[Bound<'py, PyAny>; 4]>,
     written: SmallVec<[Bound<'py, PyAny>; 1]>,
     staged: Vec<Staged>,
+    elements: usize,
 }
 
 /// A host array's stand-in on the device.
@@ -53,25 +59,37 @@ struct Staged {
 
 impl<'py> Call<'py> {
     /// A call whose first array is `first`, the argument `name`. `device` is the caller's `device=`.
+    #[inline(always)]
     pub(crate) fn new(name: &str, first: &Bound<'py, PyAny>, device: Option<&str>) -> Result<Self> {
         let held = Held::new(first, name)?;
-        let (own, place) = (held.library.device(first.py(), held.memory.place)?, held.memory.place);
-        let must_wait = own.is_none();
-        let own = own.map_or_else(|| place.open(), Ok)?;
-        let asked = device.map(Device::open).transpose()?.filter(|asked| *asked != own);
-        if let Some(asked) = &asked {
-            require!(place == Place::Host, Value, "`device` is {asked}, but `{name}` is on {own}; expected {own}");
-        }
+        let (place, is_routed) =
+            (held.memory.place, matches!(held.library, Library::Torch(_)) && crate::torch::is_routed());
+        let (device, must_wait, staged) = match (place, device) {
+            (Place::Host, None) => (Device::cpu(), false, false),
+            _ => {
+                let own = held.library.device(first.py(), place)?;
+                let must_wait = own.is_none();
+                let (device, staged) = chosen(own.map_or_else(|| place.open(), Ok)?, device, name)?;
+                (device, must_wait, staged)
+            }
+        };
         Ok(Call {
             first: first.clone(),
             first_name: name.into(),
             first_held: held,
-            staged: asked.is_some(),
-            device: asked.unwrap_or(own),
+            staged,
+            device,
             must_wait,
             scope: crate::policy::scope(first.py())?,
+            is_routed,
+            checks_gradients: !is_routed,
             kept: RefCell::default(),
         })
+    }
+
+    /// For a caller that has found no gradient to lose in any of its arrays.
+    pub(crate) fn skip_gradient_checks(&mut self) {
+        self.checks_gradients = false;
     }
 
     /// Where the work runs, with the caller's stream and allocator.
@@ -114,27 +132,40 @@ impl<'py> Call<'py> {
     }
 
     /// [`read`](Self::read), short of making the view.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn borrow(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<Memory> {
-        let mut held = self.hold(name, array)?;
-        if is_negated(&held)? {
-            held = Held::new(&array.call_method0("resolve_neg")?, name)?;
+        let held = self.hold(name, array)?;
+        if self.is_negated(&held.library, array)? {
+            return self.borrow_resolved(name, array);
         }
         self.keep(held, true, false)
+    }
+
+    #[cold]
+    fn borrow_resolved(&self, name: &str, tensor: &Bound<'py, PyAny>) -> Result<Memory> {
+        self.keep(Held::new(&tensor.call_method0("resolve_neg")?, name)?, true, false)
     }
 
     fn borrow_to_write(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<Memory> {
         let held = self.hold(name, array)?;
         require!(held.memory.writable, Value, "`{name}` is read-only; expected an array that can be written");
-        require!(!is_negated(&held)?, Value, "`{name}` is a negated view; expected a tensor that can be written");
-        if matches!(held.library, Library::Torch(_)) && !crate::torch::is_routed() {
+        let is_negated = self.is_negated(&held.library, array)?;
+        require!(!is_negated, Value, "`{name}` is a negated view; expected a tensor that can be written");
+        if matches!(held.library, Library::Torch(_)) && !self.is_routed {
             self.kept.borrow_mut().written.push(array.clone());
         }
         self.keep(held, true, true)
     }
 
-    /// [`output`](Self::output), short of making the view.
+    /// Whether this is a tensor whose values are the negatives of what its memory holds.
     #[inline]
+    fn is_negated(&self, library: &Library<'_>, array: &Bound<'_, PyAny>) -> Result<bool> {
+        let may_be = matches!(library, Library::Torch(_)) && !self.is_routed;
+        Ok(may_be && array.call_method0(intern!(array.py(), "is_neg"))?.is_truthy()?)
+    }
+
+    /// [`output`](Self::output), short of making the view.
+    #[inline(always)]
     pub(crate) fn borrow_output(
         &self,
         out: Option<&Bound<'py, PyAny>>,
@@ -155,7 +186,7 @@ impl<'py> Call<'py> {
         }
         let Memory { place, dtype: made, .. } = held.memory;
         require!(
-            made == dtype && place == self.first_held.memory.place && held.memory.shape() == shape,
+            made == dtype && place == self.first_held.memory.place && held.memory.shape().iter().eq(shape),
             Type,
             "{} made {made} on {} for the result; expected {dtype} on {}",
             self.first_held.library.name()?,
@@ -167,6 +198,7 @@ impl<'py> Call<'py> {
 
     /// # Safety
     /// This call borrowed the memory.
+    #[inline(always)]
     pub(crate) unsafe fn view(&self, name: &str, Memory { address, dtype, layout, .. }: Memory) -> Result<View<'_>> {
         // SAFETY: the call keeps the array, which its library has readied for this stream, and frees in its order.
         named(name, unsafe { View::from_raw_untyped(&self.device, address, dtype, layout) })
@@ -174,6 +206,7 @@ impl<'py> Call<'py> {
 
     /// # Safety
     /// This call borrowed the memory as an output.
+    #[inline(always)]
     pub(crate) unsafe fn view_mut(
         &self,
         name: &str,
@@ -183,36 +216,43 @@ impl<'py> Call<'py> {
         named(name, unsafe { ViewMut::from_raw_untyped(&self.device, address, dtype, layout) })
     }
 
-    /// Runs `work` under the caller's policy scope, with the interpreter released.
+    /// Runs `work` under the caller's policy scope, with the interpreter released unless the call is brief.
     ///
     /// With `device=`, the arrays borrowed so far are copied in before it, and the outputs back after it.
     pub(crate) fn run<R: Send>(&self, work: impl FnOnce() -> ulpine::Result<R> + Send) -> Result<R> {
         let (device, scope, must_wait) = (&self.device, self.scope, self.must_wait);
         let mut kept = self.kept.borrow_mut();
+        let is_brief = device.queue().is_none() && kept.elements < BRIEF_ELEMENTS;
         let staged = &mut kept.staged;
-        let outcome = self.first.py().detach(|| {
+        let whole = || {
             staged.iter_mut().try_for_each(Staged::upload)?;
             let outcome = scope.scope(work);
             if must_wait {
                 device.synchronize()?;
             }
             outcome.and_then(|outcome| staged.iter().try_for_each(Staged::download).map(|()| outcome))
-        })?;
+        };
+        let outcome = if is_brief { whole() } else { self.first.py().detach(whole) }?;
         for tensor in &kept.written {
             super::Torch::get(tensor.py())?.mark_written(tensor)?;
         }
         Ok(outcome)
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold(&self, name: &str, array: &Bound<'py, PyAny>) -> Result<Held<'py>> {
-        require!(
-            !needs_gradient(array)?,
-            Value,
-            "`{name}` requires a gradient, which this call cannot give; pass `{name}.detach()`, or use torch.no_grad()"
-        );
         let (first, first_name) = (&self.first_held, &self.first_name);
-        let held = if array.is(&self.first) { first.clone() } else { Held::new(array, name)? };
+        let held = match array.is(&self.first) {
+            true => Held { library: first.library.clone(), memory: first.memory.clone(), owner: first.owner.clone() },
+            false => Held::new(array, name)?,
+        };
+        if let (Library::Torch(torch), true) = (&held.library, self.checks_gradients) {
+            require!(
+                !torch.needs_gradient(array)?,
+                Value,
+                "`{name}` requires a gradient, which this call cannot give; pass `{name}.detach()`, or use torch.no_grad()"
+            );
+        }
         let (place, expected) = (held.memory.place, first.memory.place);
         require!(
             place == expected,
@@ -233,13 +273,16 @@ impl<'py> Call<'py> {
     }
 
     /// Keeps the array for the rest of the call, and says where the work will find its elements.
-    #[inline]
-    fn keep(&self, held: Held<'py>, copy_in: bool, copy_back: bool) -> Result<Memory> {
-        let (host, mut kept) = (held.memory, self.kept.borrow_mut());
-        kept.owners.push(held.owner);
-        if !self.staged {
-            return Ok(host);
-        }
+    #[inline(always)]
+    fn keep(&self, Held { memory, owner, .. }: Held<'py>, copy_in: bool, copy_back: bool) -> Result<Memory> {
+        let mut kept = self.kept.borrow_mut();
+        kept.owners.push(owner);
+        kept.elements = kept.elements.saturating_add(memory.layout.len());
+        if self.staged { self.stage(&mut kept, memory, copy_in, copy_back) } else { Ok(memory) }
+    }
+
+    #[cold]
+    fn stage(&self, kept: &mut Kept<'py>, host: Memory, copy_in: bool, copy_back: bool) -> Result<Memory> {
         // SAFETY: `run` fills it before any work, unless it is a result, which the work fills.
         let copy = unsafe { self.device.uninit(host.dtype, host.shape()) }?;
         let memory = Memory { address: copy.address(), layout: copy.layout().clone(), ..host };
@@ -270,17 +313,16 @@ impl Staged {
     }
 }
 
-/// Whether this is a tensor whose values are the negatives of what its memory holds.
-fn is_negated(held: &Held<'_>) -> PyResult<bool> {
-    match held.library {
-        // PyTorch's dispatcher resolves the sign before a route sees the tensor.
-        Library::Torch(_) if !crate::torch::is_routed() => {
-            held.owner.call_method0(intern!(held.owner.py(), "is_neg"))?.is_truthy()
-        }
-        _ => Ok(false),
-    }
+/// The device that was `asked` for, else the `own` one of the argument `name`; and whether that is another.
+fn chosen(own: Device, asked: Option<&str>, name: &str) -> Result<(Device, bool)> {
+    let Some(asked) = asked.map(Device::open).transpose()?.filter(|asked| *asked != own) else {
+        return Ok((own, false));
+    };
+    require!(own.queue().is_none(), Value, "`device` is {asked}, but `{name}` is on {own}; expected {own}");
+    Ok((asked, true))
 }
 
+#[inline(always)]
 fn named<T>(name: &str, view: ulpine::Result<T>) -> Result<T> {
     Ok(view.map_err(|error| Error::Value(format!("`{name}`: {error}")))?)
 }

@@ -9,7 +9,6 @@ use dlpark::ffi::{
 };
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use smallvec::SmallVec;
 use ulpine::{DType, Device, Error, Layout};
 
 use crate::error::{Result, require};
@@ -22,6 +21,7 @@ pub(crate) enum Place {
 }
 
 impl Place {
+    #[inline]
     fn of(device: DLDevice, name: &str) -> Result<Place> {
         match device.device_type {
             DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => Ok(Place::Host),
@@ -46,16 +46,35 @@ impl Place {
     /// The device, on its default stream.
     pub(super) fn open(self) -> ulpine::Result<Device> {
         // Opening by name takes a lock and builds strings, which a small call would notice.
-        static OPENED: [[OnceLock<Device>; 2]; 16] = [const { [const { OnceLock::new() }; 2] }; 16];
+        static OPENED: Remembered = Remembered::new();
         let Place::Gpu(gpu) = self else { return Ok(Device::cpu()) };
-        let vendor = usize::from(gpu.device_type == DLDeviceType::ROCM);
-        let Some(slot) = OPENED.get(gpu.device_id as usize).map(|slots| &slots[vendor]) else {
-            return Device::open(&self.name());
-        };
-        match slot.get() {
-            Some(device) => Ok(device.clone()),
-            None => Device::open(&self.name()).map(|device| slot.get_or_init(|| device).clone()),
+        OPENED.with(gpu, || Device::open(&self.name()), Device::clone)
+    }
+}
+
+/// A handle for each of a machine's first GPUs.
+pub(super) struct Remembered([[OnceLock<Device>; 2]; 16]);
+
+impl Remembered {
+    pub(super) const fn new() -> Remembered {
+        Remembered([const { [const { OnceLock::new() }; 2] }; 16])
+    }
+
+    /// `derive` of the handle for `gpu`, which `open` makes if there is none yet.
+    #[inline]
+    pub(super) fn with(
+        &self,
+        gpu: DLDevice,
+        open: impl FnOnce() -> ulpine::Result<Device>,
+        derive: impl FnOnce(&Device) -> Device,
+    ) -> ulpine::Result<Device> {
+        let slot =
+            self.0.get(gpu.device_id as usize).map(|slots| &slots[usize::from(gpu.device_type == DLDeviceType::ROCM)]);
+        if let Some(device) = slot.and_then(OnceLock::get) {
+            return Ok(derive(device));
         }
+        let device = open()?;
+        Ok(derive(slot.map_or(&device, |slot| slot.get_or_init(|| device.clone()))))
     }
 }
 
@@ -72,15 +91,17 @@ pub(crate) struct Memory {
 impl Memory {
     /// # Safety
     /// `tensor`'s shape, and its strides unless they are null, point to `ndim` integers.
+    #[inline(always)]
     pub(super) unsafe fn of_tensor(tensor: &DLTensor, name: &str) -> Result<Memory> {
+        const { assert!(size_of::<usize>() == size_of::<i64>()) };
         let rank = usize::try_from(tensor.ndim).unwrap_or(0);
-        // SAFETY: the caller's promise.
-        let axes = |first: *mut i64| if rank == 0 { &[][..] } else { unsafe { slice::from_raw_parts(first, rank) } };
-        let shape: SmallVec<[usize; 4]> = axes(tensor.shape).iter().map(|size| *size as usize).collect();
+        // SAFETY: the shape has `rank` integers, as large as a `usize`. A negative one is refused as too large.
+        let shape = if rank == 0 { &[][..] } else { unsafe { slice::from_raw_parts(tensor.shape.cast(), rank) } };
         let layout = if tensor.strides.is_null() {
-            Layout::row_major(&shape)
+            Layout::row_major(shape)
         } else {
-            Layout::new(&shape, axes(tensor.strides))
+            // SAFETY: there is a stride for each of the shape's axes.
+            Layout::with_strides(shape, |axis| unsafe { tensor.strides.add(axis).read() })
         };
         Ok(Memory {
             place: Place::of(tensor.device, name)?,
@@ -113,24 +134,33 @@ impl Memory {
         }
     }
 
+    /// The layout with these strides in bytes, if there is one.
+    #[inline(always)]
+    pub(super) fn layout_in_bytes(shape: &[usize], strides: &[isize], dtype: DType) -> Option<Layout> {
+        let shift = dtype.size().trailing_zeros();
+        let is_whole = shape.len() == strides.len() && strides.iter().all(|stride| stride.trailing_zeros() >= shift);
+        is_whole.then_some(())?;
+        Layout::with_strides(shape, |axis| (strides[axis] >> shift) as i64).ok()
+    }
+
+    #[inline]
     pub(crate) fn shape(&self) -> &[usize] {
         self.layout.shape()
     }
 }
 
-pub(super) fn dlpack_type(dtype: DType) -> DLDataType {
-    let code = match dtype {
-        DType::Bool => DLDataTypeCode::BOOL,
-        DType::BF16 => DLDataTypeCode::BFLOAT,
-        _ if dtype.is_float() => DLDataTypeCode::FLOAT,
-        _ if dtype.is_signed() => DLDataTypeCode::INT,
-        _ => DLDataTypeCode::UINT,
-    };
-    DLDataType { code, bits: 8 * dtype.size() as u8, lanes: 1 }
-}
-
+#[inline]
 fn element_type(found: DLDataType, name: &str) -> ulpine::Result<DType> {
-    DType::ALL.into_iter().rev().find(|dtype| dlpack_type(*dtype) == found).ok_or_else(|| {
+    use DType::*;
+    let kinds: &[DType] = match found.code {
+        DLDataTypeCode::FLOAT => &[F32, F64, F16],
+        DLDataTypeCode::BFLOAT => &[BF16],
+        DLDataTypeCode::INT => &[I64, I32, I16, I8],
+        DLDataTypeCode::UINT => &[U8, U32, U64, U16],
+        DLDataTypeCode::BOOL => &[Bool],
+        _ => &[],
+    };
+    kinds.iter().copied().find(|dtype| (8 * dtype.size(), 1) == (found.bits.into(), found.lanes)).ok_or_else(|| {
         let found = match found.code {
             DLDataTypeCode::COMPLEX => format!("complex{}", found.bits),
             DLDataTypeCode(code) => format!("DLPack's type {code} of {} bits", found.bits),

@@ -1,4 +1,4 @@
-//! An array's library: PyTorch, which is handled here, or one of the adapters in `ulpine._libraries`.
+//! An array's library: PyTorch or NumPy, which are handled here, or one of the adapters in `ulpine._libraries`.
 
 use std::sync::Arc;
 
@@ -11,36 +11,44 @@ use ulpine::device::{Allocation, Allocator};
 use ulpine::{DType, Device};
 
 use super::dlpack::{Memory, Place};
+use super::numpy::NumPy;
 use super::tensor::Torch;
 use crate::error::Result;
 
 #[derive(Clone)]
 pub(super) enum Library<'py> {
     Torch(&'static Torch),
+    NumPy(&'static NumPy),
     Adapter(Bound<'py, PyAny>),
 }
 
 /// An array, held so that its memory stays where it is.
-#[derive(Clone)]
 pub(super) struct Held<'py> {
     pub library: Library<'py>,
     pub memory: Memory,
-    /// The tensor, or the DLPack capsule.
+    /// The array itself, or its DLPack capsule.
     pub owner: Bound<'py, PyAny>,
 }
 
 impl<'py> Held<'py> {
+    #[inline(always)]
     pub(super) fn new(array: &Bound<'py, PyAny>, name: &str) -> Result<Self> {
+        let (library, memory) = if let Some((numpy, memory)) = NumPy::memory(array) {
+            (Library::NumPy(numpy), memory)
+        } else if let Some(torch) = Torch::of(array)? {
+            (Library::Torch(torch), torch.memory(array, name)?)
+        } else {
+            return Self::exported(array, name);
+        };
+        Ok(Held { library, memory, owner: array.clone() })
+    }
+
+    fn exported(array: &Bound<'py, PyAny>, name: &str) -> Result<Self> {
         static EXPORTERS: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
         static IDENTIFY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = array.py();
-        if let Some(torch) = Torch::of(array)? {
-            return Ok(Held {
-                library: Library::Torch(torch),
-                memory: torch.memory(array, name)?,
-                owner: array.clone(),
-            });
-        }
+        // This lets the next of NumPy's arrays take the quicker way.
+        NumPy::find(py)?;
         let exporter = match EXPORTERS.import(py, "ulpine._libraries", "exporters")?.get_item(array.get_type())? {
             Some(known) => known,
             None => IDENTIFY.import(py, "ulpine._libraries", "identify")?.call1((array, name))?,
@@ -64,7 +72,7 @@ impl<'py> Held<'py> {
 impl<'py> Library<'py> {
     pub(super) fn is(&self, other: &Library<'_>) -> bool {
         match (self, other) {
-            (Library::Torch(_), Library::Torch(_)) => true,
+            (Library::Torch(_), Library::Torch(_)) | (Library::NumPy(_), Library::NumPy(_)) => true,
             (Library::Adapter(ours), Library::Adapter(theirs)) => ours.is(theirs),
             _ => false,
         }
@@ -73,6 +81,7 @@ impl<'py> Library<'py> {
     pub(super) fn name(&self) -> PyResult<String> {
         match self {
             Library::Torch(_) => Ok("PyTorch".into()),
+            Library::NumPy(_) => Ok("NumPy".into()),
             Library::Adapter(adapter) => adapter.getattr("name")?.extract(),
         }
     }
@@ -80,7 +89,7 @@ impl<'py> Library<'py> {
     /// The device at `place` on the library's current stream, or `None` if the library does not show its streams.
     pub(super) fn device(&self, py: Python<'py>, place: Place) -> Result<Option<Device>> {
         let stream = match (self, place) {
-            (_, Place::Host) => return Ok(Some(Device::cpu())),
+            (_, Place::Host) | (Library::NumPy(_), _) => return Ok(Some(Device::cpu())),
             (Library::Torch(torch), _) => return torch.device(py, place).map(Some),
             (Library::Adapter(adapter), Place::Gpu(gpu)) => {
                 adapter.call_method1(intern!(py, "current_stream"), (gpu.device_id,))?
@@ -105,6 +114,7 @@ impl<'py> Library<'py> {
         let py = like.py();
         match self {
             Library::Torch(torch) => torch.empty(like, place, shape, dtype),
+            Library::NumPy(numpy) => numpy.empty(py, shape, dtype),
             Library::Adapter(adapter) => {
                 Ok(adapter.call_method1(intern!(py, "empty"), (like, PyTuple::new(py, shape)?, dtype.name()))?)
             }

@@ -6,12 +6,10 @@ use std::ptr;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyCapsule, PyDict};
 use ulpine::{Array, DType, Device};
 
-/// The place of `PyDataMem_SetHandler` in NumPy's table of functions.
-const SET_HANDLER: usize = 304;
+use super::numpy::NumPy;
+
 /// Bytes before each array's data, which point to its owner. They keep the data aligned to a cache line.
 const HEADER: usize = 64;
 
@@ -36,7 +34,7 @@ static HANDLER: Handler = {
 /// # Safety
 /// `data` came from [`malloc`], and has not been freed.
 unsafe fn owner(data: *mut u8) -> *mut Array {
-    // SAFETY: the caller's promise.
+    // SAFETY: `malloc` wrote this pointer, a header's length before the data and in the same allocation.
     unsafe { data.sub(HEADER).cast::<*mut Array>().read() }
 }
 
@@ -53,7 +51,7 @@ unsafe extern "C" fn malloc(_: *mut c_void, bytes: usize) -> *mut u8 {
 }
 
 unsafe extern "C" fn calloc(context: *mut c_void, count: usize, size: usize) -> *mut u8 {
-    // SAFETY: only what was allocated is written.
+    // SAFETY: `malloc` needs nothing of its context, and what it returns has room for the product, which did not overflow.
     unsafe {
         let data = malloc(context, count.saturating_mul(size));
         if !data.is_null() {
@@ -64,7 +62,7 @@ unsafe extern "C" fn calloc(context: *mut c_void, count: usize, size: usize) -> 
 }
 
 unsafe extern "C" fn realloc(context: *mut c_void, old: *mut u8, bytes: usize) -> *mut u8 {
-    // SAFETY: NumPy passes null, or what this handler gave it.
+    // SAFETY: NumPy passes null, or live data that this handler gave it. The copy is no longer than either block.
     unsafe {
         let data = malloc(context, bytes);
         if !data.is_null() && !old.is_null() {
@@ -84,16 +82,10 @@ unsafe extern "C" fn free(_: *mut c_void, data: *mut u8, _: usize) {
 
 /// Calls `make`, with any arrays that NumPy 2 allocates meanwhile on this thread in Ulpine's memory.
 pub(super) fn with_reused_memory<R>(py: Python<'_>, make: impl FnOnce() -> R) -> PyResult<R> {
-    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
-    let Some(numpy) = MODULES.import(py, "sys", "modules")?.get_item("numpy._core._multiarray_umath")? else {
-        return Ok(make());
-    };
-    let table = numpy.getattr("_ARRAY_API")?.cast_into::<PyCapsule>()?.pointer_checked(None)?;
-    // SAFETY: every NumPy that has this module has that function there, which takes a capsule of this name and gives a
-    // new reference to the one that it replaces. Nothing writes to the handler.
+    let Some(NumPy { set_handler, .. }) = NumPy::find(py)? else { return Ok(make()) };
+    // SAFETY: the function takes a capsule of this name, and gives a new reference to the one that it replaces, or sets
+    // an error. The handler is static, and nothing writes to it.
     unsafe {
-        type Setter = unsafe extern "C" fn(*mut ffi::PyObject) -> *mut ffi::PyObject;
-        let set_handler = table.cast::<Setter>().add(SET_HANDLER).read();
         let set = |handler: &Bound<'_, PyAny>| Bound::from_owned_ptr_or_err(py, set_handler(handler.as_ptr()));
         let ours = ffi::PyCapsule_New((&raw const HANDLER).cast_mut().cast(), c"mem_handler".as_ptr(), None);
         let theirs = set(&Bound::from_owned_ptr_or_err(py, ours)?)?;

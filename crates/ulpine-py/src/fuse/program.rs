@@ -11,7 +11,7 @@ use ulpine::{Arg, Array, DType, Device, Fused, Layout, View, ViewMut};
 use super::Object;
 use super::node::{is_numpy_scalar, number, numpy_type, operand};
 use super::repeats::{Description, Repeats};
-use crate::arrays::{Call, Memory};
+use crate::arrays::{Call, Memory, is_common_array};
 use crate::error::{Result, require};
 use crate::matmul::PyPacked;
 use crate::policy::scope;
@@ -43,7 +43,12 @@ enum Given<'py> {
 }
 
 impl<'py> Given<'py> {
+    #[inline(always)]
     fn of(object: Object<'py>) -> Result<Self> {
+        if is_common_array(&object) { Ok(Given::Array(object)) } else { Self::of_any(object) }
+    }
+
+    fn of_any(object: Object<'py>) -> Result<Self> {
         if let Some(number) = number(&object)? {
             return Ok(Given::Number(number));
         }
@@ -128,7 +133,7 @@ impl Program {
                 scope(py)?.scope(|| bound.run())?.into_iter().map(|array| item(py, array)).collect::<Result<_>>()?
             }
         };
-        Ok(if self.gives_tuple { PyTuple::new(py, results)?.into_any() } else { results.remove(0) })
+        Ok(if self.gives_tuple { PyTuple::new(py, results)?.into_any() } else { results.swap_remove(0) })
     }
 
     fn run_on_arrays<'py>(
@@ -145,26 +150,25 @@ impl Program {
             }
         }
         let (mut results, mut outputs) = (Results::new(), SmallVec::<[Memory; 2]>::new());
-        let mut description = describe(call, given, &inputs, settings)?;
-        let mut borrow_outputs = |kinds: &mut dyn Iterator<Item = (DType, &[usize])>,
-                                  mut description: Option<&mut Description>| {
+        let queue = call.device().queue();
+        let mut description = Description::new(queue, call.policy(settings)?.determinism);
+        let may_repeat = describe(&mut description, given, &inputs);
+        let mut borrow_outputs = |kinds: &mut dyn Iterator<Item = (DType, &[usize])>, description: &mut Description| {
             // Only the first use finds outputs left to borrow.
             for (out, (dtype, shape)) in outs.iter().zip(kinds).skip(outputs.len()) {
                 let (result, memory) = call.borrow_output(out.as_ref(), shape, dtype)?;
-                description.iter_mut().for_each(|description| description.add_array(&memory));
+                description.add_array(&memory);
                 results.push(result);
                 outputs.push(memory);
             }
             Result::Ok(())
         };
 
-        let queue = call.device().queue();
-        if let (Some(description), Some(queue)) = (&mut description, queue)
-            && let Some(repeat) = self.repeats.find(description)
-        {
-            borrow_outputs(&mut repeat.prepared.results(), Some(description))?;
-            if repeat.suits(description) {
-                // SAFETY: the call keeps the arrays, and they have the class of those that it was prepared with.
+        if may_repeat && let Some(repeat) = self.repeats.find(&description) {
+            borrow_outputs(&mut repeat.prepared.results(), &mut description)?;
+            if repeat.suits(&description) {
+                // SAFETY: the call keeps the arrays, they are separate, and they have the class of those that it was
+                // prepared with on this device.
                 return call.run(|| unsafe { repeat.prepared.run(queue, &description.words) }).map(|()| results);
             }
         }
@@ -177,12 +181,12 @@ impl Program {
             );
         }
         let bound = self.fused.bind(&args)?.settings(settings);
-        borrow_outputs(&mut bound.results(), description.as_mut())?;
+        borrow_outputs(&mut bound.results(), &mut description)?;
         // SAFETY: this call borrowed them to write.
         let views = outputs.into_iter().map(|memory| unsafe { call.view_mut("out", memory) });
         let mut views = views.collect::<Result<SmallVec<[ViewMut; 2]>>>()?;
         let prepared = call.run(|| {
-            if let (Some(description), Some(queue)) = (&description, queue)
+            if may_repeat
                 && let Some(prepared) = bound.prepare(&views)?
                 && prepared.is_separate(&description.words)
             {
@@ -191,16 +195,18 @@ impl Program {
             }
             bound.run_into(&mut views).map(|()| None)
         })?;
-        if let Some((description, prepared)) = description.zip(prepared) {
+        if let Some(prepared) = prepared {
             self.repeats.add(&description, prepared);
         }
         Ok(results)
     }
 
     /// The caller's array for each output, where there is one.
+    #[inline(always)]
     fn outs<'py>(&self, out: Option<&Object<'py>>) -> Result<SmallVec<[Option<Object<'py>>; 2]>> {
         let count = self.fused.outputs();
         let outs: SmallVec<_> = match out {
+            None if count == 1 => SmallVec::from_buf_and_len([None, None], 1),
             None => smallvec::smallvec![None; count],
             Some(out) => match out.cast::<PyTuple>() {
                 Ok(several) => several.iter().map(|out| (!out.is_none()).then_some(out)).collect(),
@@ -212,23 +218,17 @@ impl Program {
     }
 }
 
-/// The arguments of a call that may be repeated: one on a GPU, with nothing packed.
-fn describe(
-    call: &Call<'_>,
-    given: &[Given<'_>],
-    arrays: &[Memory],
-    settings: Settings,
-) -> Result<Option<Description>> {
-    let Some(queue) = call.device().queue() else { return Ok(None) };
-    let (mut description, mut arrays) = (Description::new(queue, call.policy(settings)?.determinism), arrays.iter());
+/// Adds the arguments, and says whether the call may be repeated: whether none is packed.
+fn describe(description: &mut Description, given: &[Given<'_>], arrays: &[Memory]) -> bool {
+    let mut arrays = arrays.iter();
     for given in given {
         match given {
             Given::Number(number) => description.add_number(*number),
-            Given::Typed(dtype, bits) => description.add_scalar(*dtype, *bits),
+            Given::Typed(dtype, bits) => description.add_scalar(*dtype, bits),
             Given::Array(_) => description.add_array(arrays.next().expect("one was borrowed for each array")),
-            Given::Packed(_) => return Ok(None),
+            Given::Packed(_) => return false,
         }
     }
     description.end_arguments();
-    Ok(Some(description))
+    true
 }

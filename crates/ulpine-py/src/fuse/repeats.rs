@@ -1,4 +1,4 @@
-//! The GPU calls that a program has made, so that one on arrays like them goes straight to its launches.
+//! The calls that a program has made, so that one on arrays like them goes straight to its kernels.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -19,6 +19,7 @@ pub(super) struct Description {
     pub words: SmallVec<[u64; 8]>,
     /// Where the outputs start in `class`, once the arguments are all there.
     arguments_end: usize,
+    on_gpu: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -31,11 +32,16 @@ enum Kind {
 }
 
 impl Description {
-    pub(super) fn new(queue: &Queue, determinism: Determinism) -> Description {
-        let class = SmallVec::from_slice(&[std::ptr::from_ref(queue.info()).addr() as u64, determinism as u64]);
-        Description { class, words: SmallVec::new(), arguments_end: 0 }
+    #[inline(always)]
+    pub(super) fn new(queue: Option<&Queue>, determinism: Determinism) -> Description {
+        let (class, words) = (SmallVec::new(), SmallVec::new());
+        let mut description = Description { class, words, arguments_end: 0, on_gpu: queue.is_some() };
+        description.class.push(queue.map_or(0, |queue| std::ptr::from_ref(queue.info()).addr() as u64));
+        description.class.push(determinism as u64);
+        description
     }
 
+    #[inline]
     fn add(&mut self, kind: Kind, [a, b, c]: [u8; 3], word: u64) {
         self.class.push(u32::from_le_bytes([kind as u8, a, b, c]).into());
         self.words.push(word);
@@ -43,7 +49,8 @@ impl Description {
 
     pub(super) fn add_array(&mut self, Memory { address, dtype, layout, .. }: &Memory) {
         // An array with no memory is refused, so it must not pass for an aligned one.
-        let alignment = if *address == 0 { u8::MAX } else { (address % Prepared::ALIGNMENT) as u8 };
+        let unit = if self.on_gpu { Prepared::ALIGNMENT } else { dtype.size() as u64 };
+        let alignment = if *address == 0 { u8::MAX } else { (address & (unit - 1)) as u8 };
         self.add(Kind::Array, [*dtype as u8, layout.rank() as u8, alignment], *address);
         for (size, stride) in layout.axes() {
             self.class.push(size as u64);
@@ -51,8 +58,10 @@ impl Description {
         }
     }
 
-    pub(super) fn add_scalar(&mut self, dtype: DType, bits: u64) {
-        self.add(Kind::Scalar, [dtype as u8, 0, 0], bits);
+    pub(super) fn add_scalar(&mut self, dtype: DType, bits: &u64) {
+        // The CPU reads it where it lies, as an array.
+        let word = if self.on_gpu { *bits } else { std::ptr::from_ref(bits).expose_provenance() as u64 };
+        self.add(Kind::Scalar, [dtype as u8, 0, 0], word);
     }
 
     pub(super) fn add_number(&mut self, number: Number) {

@@ -75,7 +75,7 @@ impl Product {
             (&[batch, m, k], &[same, rows, n]) if batch == same => (batch, m, n, k, rows, &[batch, m, n][..]),
             _ => return None,
         };
-        (k == rows).then(|| (Size { batch, m, n, k }, shape.into()))
+        (k == rows).then(|| (Size { batch, m, n, k }, SmallVec::from_slice(shape)))
     }
 
     /// The product's size and shape, if PyTorch would accept the operands as they are.
@@ -86,8 +86,7 @@ impl Product {
         let (size, shape) = self.size(a.shape(), like_a(operands.b)?.shape()).filter(|_| usable(a))?;
         if let Some(addend) = operands.addend {
             let addend = like_a(addend)?;
-            let fits =
-                if self.in_place { addend.shape() == &shape[..] } else { addend.layout.broadcast_to(&shape).is_ok() };
+            let fits = if self.in_place { addend.shape() == &shape[..] } else { addend.layout.broadcasts_to(&shape) };
             fits.then_some(())?;
         }
         if let Some(out) = operands.out {

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// A shape, and for each axis the signed distance in elements between neighbours.
 ///
 /// Its element count and every offset that it can reach are below 2^59, so arithmetic on them cannot overflow.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     shape: SmallVec<[usize; 4]>,
     strides: SmallVec<[i64; 4]>,
@@ -20,83 +20,127 @@ const MAX_ELEMENTS: u64 = 1 << 59;
 /// More elements than any memory holds.
 const MAX_UNUSED_STRIDE: u64 = 1 << 48;
 
+/// `value` of each axis. A small call makes several layouts, and collecting into a `SmallVec` takes many times as long.
+#[inline(always)]
+fn per_axis<T: Copy + Default>(rank: usize, value: impl Fn(usize) -> T) -> SmallVec<[T; 4]> {
+    if rank > 4 {
+        return (0..rank).map(value).collect::<Vec<T>>().into();
+    }
+    let at = |axis| if axis < rank { value(axis) } else { T::default() };
+    SmallVec::from_buf_and_len([at(0), at(1), at(2), at(3)], rank)
+}
+
+impl Clone for Layout {
+    #[inline(always)]
+    fn clone(&self) -> Layout {
+        let (shape, strides) = (self.shape(), self.strides());
+        Layout {
+            shape: per_axis(shape.len(), |axis| shape[axis]),
+            strides: per_axis(strides.len(), |axis| strides[axis]),
+        }
+    }
+}
+
+#[cold]
+fn too_large(shape: &[usize]) -> Error {
+    Error::Value(match shape.len() {
+        rank if rank > Layout::MAX_RANK => format!("found {rank} axes; expected at most {}", Layout::MAX_RANK),
+        _ => format!("shape {shape:?} reaches 2^59 elements; expected fewer"),
+    })
+}
+
 impl Layout {
     /// The most axes that an array may have, as in NumPy.
     pub const MAX_RANK: usize = 64;
 
     /// A layout with any strides: 0 repeats an element, and a negative one walks backwards.
+    #[inline]
     pub fn new(shape: &[usize], strides: &[i64]) -> Result<Layout> {
         ensure!(
             shape.len() == strides.len(),
             Value,
             "shape {shape:?} has strides {strides:?}; expected one for each axis"
         );
-        ensure!(
-            shape.len() <= Self::MAX_RANK,
-            Value,
-            "found {} axes; expected at most {}",
-            shape.len(),
-            Self::MAX_RANK
-        );
-        let (mut count, mut reach) = (1u64, 0u64);
-        for (size, stride) in shape.iter().zip(strides) {
-            count = count.saturating_mul(*size.max(&1) as u64);
-            reach = reach.saturating_add(stride.unsigned_abs().saturating_mul(size.saturating_sub(1) as u64));
-        }
-        ensure!(count.max(reach) < MAX_ELEMENTS, Value, "shape {shape:?} reaches 2^59 elements; expected fewer");
+        Layout::with_strides(shape, |axis| strides[axis])
+    }
+
+    /// [`new`](Self::new), with the `stride` of each axis's number.
+    #[inline(always)]
+    pub fn with_strides(shape: &[usize], stride: impl Fn(usize) -> i64) -> Result<Layout> {
+        Layout::require_countable(shape)?;
         // Nothing bounds the stride of an axis that is never stepped along, yet operations do arithmetic on it.
-        let tamed = |(size, stride): (&usize, &i64)| {
-            if *size <= 1 && stride.unsigned_abs() > MAX_UNUSED_STRIDE { 0 } else { *stride }
+        let tamed = |axis: usize| {
+            Some(stride(axis))
+                .filter(|stride| shape[axis] > 1 || stride.unsigned_abs() <= MAX_UNUSED_STRIDE)
+                .unwrap_or(0)
         };
-        Ok(Layout { shape: SmallVec::from_slice(shape), strides: shape.iter().zip(strides).map(tamed).collect() })
+        let strides = per_axis(shape.len(), tamed);
+        let reach =
+            |(size, stride): (&usize, &i64)| stride.unsigned_abs().saturating_mul(size.saturating_sub(1) as u64);
+        if shape.iter().zip(&strides).map(reach).fold(0, u64::saturating_add) >= MAX_ELEMENTS {
+            return Err(too_large(shape));
+        }
+        Ok(Layout { shape: per_axis(shape.len(), |axis| shape[axis]), strides })
+    }
+
+    /// Fails if no layout can have this shape.
+    #[inline]
+    pub(crate) fn require_countable(shape: &[usize]) -> Result<()> {
+        let count = shape.iter().map(|size| *size.max(&1) as u64).fold(1, u64::saturating_mul);
+        if shape.len() > Self::MAX_RANK || count >= MAX_ELEMENTS { Err(too_large(shape)) } else { Ok(()) }
     }
 
     /// The layout in which the last axis is contiguous.
+    #[inline]
     pub fn row_major(shape: &[usize]) -> Result<Layout> {
-        let mut strides = SmallVec::<[i64; 4]>::from_elem(1, shape.len());
-        for axis in (1..shape.len()).rev() {
-            strides[axis - 1] = strides[axis].saturating_mul(shape[axis].max(1).try_into().unwrap_or(i64::MAX));
-        }
-        Layout::new(shape, &strides)
+        Layout::with_strides(shape, |axis| shape[axis + 1..].iter().map(|size| *size.max(&1) as i64).product())
     }
 
     /// The size of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
     /// The stride of each axis, in elements.
+    #[inline]
     pub fn strides(&self) -> &[i64] {
         &self.strides
     }
 
     /// The number of axes.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
 
     /// Whether some axis has size 0.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
     }
 
     /// Each axis's size and stride.
+    #[inline]
     pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, i64)> + ExactSizeIterator + Clone {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
     /// Whether the elements lie in row-major order with no gaps.
+    #[inline]
     pub fn is_row_major(&self) -> bool {
         let packed = |next, (size, stride)| (size == 1 || stride == next).then(|| next * size as i64);
         self.is_empty() || self.axes().rev().try_fold(1, packed).is_some()
     }
 
     /// The offsets from the first element's that lie between the lowest element and the highest.
+    #[inline]
     pub fn span(&self) -> Range<i64> {
         if self.is_empty() {
             return 0..0;
@@ -106,13 +150,18 @@ impl Layout {
     }
 
     /// Whether no two indices can share an element. Axes that interleave count as sharing.
+    #[inline]
     pub fn is_injective(&self) -> bool {
+        self.is_row_major() || self.has_nested_axes()
+    }
+
+    fn has_nested_axes(&self) -> bool {
         let mut axes: SmallVec<[_; 4]> = self.axes().filter(|(size, _)| *size > 1).collect();
         axes.sort_unstable_by_key(|(_, stride)| stride.abs());
         let clear = |reach, (size, stride): (usize, i64)| {
             (stride.abs() > reach).then(|| reach + stride.abs() * (size as i64 - 1))
         };
-        self.is_empty() || axes.into_iter().try_fold(0, clear).is_some()
+        axes.into_iter().try_fold(0, clear).is_some()
     }
 
     /// The same elements with the axes in reverse order.
@@ -131,27 +180,26 @@ impl Layout {
 
     /// The same elements repeated to fill `shape`, by NumPy's rules.
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Layout> {
-        let refused = || Error::Value(format!("shape {:?} does not broadcast to {shape:?}", self.shape()));
-        let added = shape.len().checked_sub(self.rank()).ok_or_else(refused)?;
-        let mut strides = SmallVec::<[i64; 4]>::from_elem(0, added);
-        for ((size, stride), wanted) in self.axes().zip(&shape[added..]) {
-            strides.push(match size {
-                _ if size == *wanted => stride,
-                1 => 0,
-                _ => return Err(refused()),
-            });
-        }
-        Layout::new(shape, &strides)
+        ensure!(self.broadcasts_to(shape), Value, "shape {:?} does not broadcast to {shape:?}", self.shape());
+        let added = shape.len() - self.rank();
+        let kept = |axis: usize| axis.checked_sub(added).filter(|&own| self.shape[own] == shape[axis]);
+        Layout::with_strides(shape, |axis| kept(axis).map_or(0, |own| self.strides[own]))
+    }
+
+    /// Whether its elements can be repeated to fill `shape`.
+    #[inline]
+    pub fn broadcasts_to(&self, shape: &[usize]) -> bool {
+        let fits = |(size, wanted): (&usize, &usize)| size == wanted || *size == 1;
+        self.rank() <= shape.len() && self.shape.iter().rev().zip(shape.iter().rev()).all(fits)
     }
 
     /// The shape that both shapes broadcast to, by NumPy's rules, if there is one.
+    #[inline]
     pub fn common_shape(first: &[usize], second: &[usize]) -> Option<SmallVec<[usize; 4]>> {
-        let from_end = |shape: &[usize], i| shape.iter().rev().nth(i).copied().unwrap_or(1);
-        let common = |i| match (from_end(first, i), from_end(second, i)) {
-            (1, size) | (size, 1) => Some(size),
-            (one, other) => (one == other).then_some(one),
-        };
-        (0..first.len().max(second.len())).rev().map(common).collect()
+        let rank = first.len().max(second.len());
+        let sizes = |axis: usize| [first, second].map(|x| (axis + x.len()).checked_sub(rank).map_or(1, |own| x[own]));
+        let agree = (0..rank).map(sizes).all(|[one, other]| one == other || one == 1 || other == 1);
+        agree.then(|| per_axis(rank, |axis| sizes(axis).into_iter().find(|size| *size != 1).unwrap_or(1)))
     }
 
     /// Every `step`th element of `range` along `axis`, from its end if `step` is negative; and the first one's offset.

@@ -53,40 +53,48 @@ pub type ViewMut<'a, T = Untyped> = Strided<T, Unique<'a>>;
 
 impl<T, A> Strided<T, A> {
     /// The caller makes `T` and `A` true of `raw`.
+    #[inline]
     pub(crate) fn wrap(raw: RawArray) -> Self {
         Strided { raw, marker: PhantomData }
     }
 
+    #[inline]
     pub(crate) fn raw(&self) -> &RawArray {
         &self.raw
     }
 
     /// Its device, with the stream that operations on it use.
+    #[inline]
     pub fn device(&self) -> &Device {
         &self.raw.device
     }
 
     /// Its element type.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.raw.dtype
     }
 
     /// Its shape and strides.
+    #[inline]
     pub fn layout(&self) -> &Layout {
         &self.raw.layout
     }
 
     /// The size of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         self.raw.shape()
     }
 
     /// The address, on its device, of the element whose indices are all 0.
+    #[inline]
     pub fn address(&self) -> u64 {
         self.raw.address
     }
 
     /// A view of all of it.
+    #[inline]
     pub fn view(&self) -> View<'_, T> {
         View::wrap(self.raw.clone())
     }
@@ -137,6 +145,7 @@ impl<T, A> Strided<T, A> {
     }
 
     /// Forgets the Rust type.
+    #[inline]
     pub fn untyped(self) -> Strided<Untyped, A> {
         Strided::wrap(self.raw)
     }
@@ -173,6 +182,7 @@ macro_rules! from_foreign_memory {
             ///
             /// # Safety
             /// As for `from_raw`.
+            #[inline(always)]
             pub unsafe fn from_raw_untyped(device: &Device, address: u64, dtype: DType, layout: Layout) -> Result<Self> {
                 foreign(device, address, dtype, layout).map(Self::wrap)
             }
@@ -181,9 +191,10 @@ macro_rules! from_foreign_memory {
 }
 from_foreign_memory!(View, ViewMut);
 
+#[inline(always)]
 fn foreign(device: &Device, address: u64, dtype: DType, layout: Layout) -> Result<RawArray> {
     ensure!(
-        layout.is_empty() || (address != 0 && address.is_multiple_of(dtype.size() as u64)),
+        layout.is_empty() || (address != 0 && address.trailing_zeros() >= dtype.size().trailing_zeros()),
         Value,
         "an array of {dtype} is at address {address:#x}; expected a nonzero multiple of {}",
         dtype.size()

@@ -34,11 +34,13 @@ impl RawArray {
         })
     }
 
+    #[inline]
     pub(crate) fn shape(&self) -> &[usize] {
         self.layout.shape()
     }
 
     /// The address `offset` elements from the first.
+    #[inline]
     pub(crate) fn address_of(&self, offset: i64) -> u64 {
         self.address.wrapping_add_signed(offset * self.dtype.size() as i64)
     }
@@ -50,23 +52,27 @@ impl RawArray {
     }
 
     /// The addresses from its lowest byte to its highest.
+    #[inline]
     pub(crate) fn extent(&self) -> Range<u64> {
         let span = self.layout.span();
         self.address_of(span.start)..self.address_of(span.end)
     }
 
     /// Whether the two extents meet. Arrays that interleave without sharing an element count too.
+    #[inline]
     pub(crate) fn may_overlap(&self, other: &RawArray) -> bool {
         let (ours, theirs) = (self.extent(), other.extent());
         ours.start.max(theirs.start) < ours.end.min(theirs.end) && self.device == other.device
     }
 
     /// Readies this array, the argument `name`, to be read by work that is about to be queued on `device`.
+    #[inline]
     pub(crate) fn begin_read(&self, device: &Device, name: &str) -> Result<()> {
         self.begin(device, name, Use::Read)
     }
 
     /// As [`begin_read`](Self::begin_read), for an output, which must not repeat an element.
+    #[inline]
     pub(crate) fn begin_write(&self, device: &Device, name: &str) -> Result<()> {
         let (shape, strides) = (self.shape(), self.layout.strides());
         ensure!(
@@ -77,6 +83,7 @@ impl RawArray {
         self.begin(device, name, Use::Write)
     }
 
+    #[inline]
     fn begin(&self, device: &Device, name: &str, usage: Use) -> Result<()> {
         device.require_same(&self.device, name)?;
         match (device.queue().zip(self.device.queue()), &self.buffer) {

@@ -86,6 +86,7 @@ fn keep(kept: &mut Vec<Block>, block: Block) {
 
 /// Asks Linux for huge pages inside a new host array, whose first touch otherwise costs more than most operations on it.
 /// Ulpine does this for its own arrays. It changes no contents, and a refusal leaves small pages.
+#[inline]
 pub fn ask_for_huge_pages(address: u64, bytes: usize) {
     #[cfg(target_os = "linux")]
     // SAFETY: this advice changes nothing that a program can read.
@@ -110,6 +111,7 @@ unsafe fn lend_to_system(_address: u64, _bytes: usize) -> bool {
 
 /// Gives `advice` about the whole huge pages in a range, and says whether it was taken.
 #[cfg(target_os = "linux")]
+#[inline]
 unsafe fn advise(address: u64, bytes: usize, advice: libc::c_int) -> bool {
     let before = (address as usize).wrapping_neg() % HUGE_PAGE;
     let inside = bytes.saturating_sub(before) / HUGE_PAGE * HUGE_PAGE;

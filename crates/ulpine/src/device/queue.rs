@@ -65,8 +65,9 @@ impl Queue {
         Queue { gpu, stream: Stream::borrowed(0), allocator: None }
     }
 
+    #[inline]
     pub(super) fn with_stream(&self, stream: Stream) -> Queue {
-        Queue { stream, ..self.clone() }
+        Queue { gpu: self.gpu, stream, allocator: self.allocator.clone() }
     }
 
     pub(super) fn with_new_stream(&self) -> Result<Queue> {
@@ -82,16 +83,25 @@ impl Queue {
         &self.gpu.name
     }
 
+    /// What tells its GPU from any other, since each name is opened once.
+    #[inline]
+    pub(super) fn identity(&self) -> usize {
+        std::ptr::from_ref(self.gpu).addr()
+    }
+
+    #[inline]
     pub(crate) fn backend(&self) -> &'static dyn Gpu {
         &*self.gpu.backend
     }
 
     /// The driver's handle for the stream; 0 is the default stream.
+    #[inline]
     pub fn stream(&self) -> usize {
         self.stream.raw
     }
 
     /// The facts about the GPU.
+    #[inline]
     pub fn info(&self) -> &'static GpuInfo {
         self.backend().info()
     }
@@ -102,6 +112,7 @@ impl Queue {
     }
 
     /// The GPU's architecture.
+    #[inline]
     pub fn target(&self) -> &'static Target {
         self.info().target
     }
@@ -119,6 +130,7 @@ impl Queue {
     /// Makes later work wait for all that is now queued on `other`, with no wait on the host.
     ///
     /// A graph cannot depend on work outside it, nor the reverse: whoever replays it orders the two.
+    #[inline]
     pub fn wait_for(&self, other: &Queue) -> Result<()> {
         if other.stream() == self.stream() || self.is_capturing()? != other.is_capturing()? {
             return Ok(());

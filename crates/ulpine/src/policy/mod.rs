@@ -91,6 +91,10 @@ fn scoped<T: Copy, R>(key: &'static LocalKey<Cell<T>>, value: T, body: impl FnOn
 impl Settings {
     /// Runs `body` with these settings on this thread. What they leave open comes from the scope around it.
     pub fn scope<R>(self, body: impl FnOnce() -> R) -> R {
+        // Reaching a thread's own variables from a shared library takes a call.
+        if self == Settings::default() {
+            return body();
+        }
         let outer = SCOPE.get();
         let (precision, determinism) = (self.precision.or(outer.precision), self.determinism.or(outer.determinism));
         scoped(&SCOPE, Settings { precision, determinism }, body)
@@ -146,6 +150,7 @@ impl Framework {
     }
 }
 
+#[inline(always)]
 fn first<T: FromStr<Err = Error>>(
     sources: &[(Settings, Source)],
     setting: fn(&Settings) -> Option<T>,

@@ -20,7 +20,7 @@ use super::registry::Listed;
 use crate::access::Writable;
 use crate::array::{RawArray, copy_bytes};
 use crate::error::ensure;
-use crate::{Array, Device, Error, Result, Strided, Target};
+use crate::{Array, Device, Result, Strided, Target};
 
 /// The elements of `source` in a new row-major array on the same device.
 pub fn copy<T, A>(source: &Strided<T, A>) -> Result<Array<T>> {
@@ -46,20 +46,21 @@ impl<T, A> Strided<T, A> {
 /// [`copy_into`], below the typed front end.
 pub(crate) fn copy_raw(to: &RawArray, from: &RawArray) -> Result<()> {
     ensure!(to.dtype == from.dtype, Type, "`out` holds {}; expected {}, as `source` does", to.dtype, from.dtype);
-    let layout = from.layout.broadcast_to(to.shape()).map_err(|_| {
-        Error::Value(format!(
-            "`source` has shape {:?}; expected one that broadcasts to `out`'s, {:?}",
-            from.shape(),
-            to.shape()
-        ))
-    })?;
+    ensure!(
+        from.layout.broadcasts_to(to.shape()),
+        Value,
+        "`source` has shape {:?}; expected one that broadcasts to `out`'s, {:?}",
+        from.shape(),
+        to.shape()
+    );
     ensure!(!to.may_overlap(from), Value, "`out` shares memory with `source`; expected separate arrays");
     to.begin_write(&to.device, "out")?;
     from.begin_read(if from.device == to.device { &to.device } else { &from.device }, "source")?;
     if to.layout.is_empty() {
         return Ok(());
     }
-    let from = &from.rearranged(layout, 0);
+    let from =
+        if from.shape() == to.shape() { from } else { &from.rearranged(from.layout.broadcast_to(to.shape())?, 0) };
     let plan = Plan::new(to, from);
 
     // SAFETY: both arrays are valid and ordered with their streams, and `to` overlaps neither itself nor `from`.
@@ -121,7 +122,7 @@ fn twin_on(device: &Device, array: &RawArray) -> Result<RawArray> {
 /// The arrays have one layout, and every byte of both extents may be used.
 unsafe fn copy_extent(to: &RawArray, from: &RawArray) -> Result<()> {
     let Range { start, end } = to.extent();
-    // SAFETY: the caller's promise.
+    // SAFETY: with one layout the extents are equally long, and the caller vouches for every byte of both.
     unsafe { copy_bytes((&to.device, start), (&from.device, from.extent().start), (end - start) as usize) }
 }
 

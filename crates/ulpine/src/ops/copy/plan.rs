@@ -59,14 +59,14 @@ impl Plan {
         });
 
         let (mut element, to, from) = (to.dtype.size(), to.address_of(to_offset), from.address_of(from_offset));
-        while element < WIDEST && (to | from).is_multiple_of(2 * element as u64) && pair_up(&mut axes) {
+        while element < WIDEST && (to | from) & element as u64 == 0 && pair_up(&mut axes) {
             element *= 2;
         }
 
-        let inner = if axes.is_empty() { Axis::SINGLE } else { axes.remove(0) };
+        let inner = take(&mut axes, 0);
         let denser = (0..axes.len()).filter(|&index| (1..inner.from.abs()).contains(&axes[index].from.abs()));
         let across = denser.min_by_key(|&index| axes[index].from.abs()).unwrap_or(0);
-        let across = if axes.is_empty() { Axis::SINGLE } else { axes.remove(across) };
+        let across = take(&mut axes, across);
         Plan { to, from, element, inner, across, outer: axes }
     }
 
@@ -91,6 +91,10 @@ impl Plan {
     pub(super) fn bytes(&self) -> usize {
         self.elements() * self.element
     }
+}
+
+fn take(axes: &mut SmallVec<[Axis; 4]>, index: usize) -> Axis {
+    if index + 1 >= axes.len() { axes.pop().unwrap_or(Axis::SINGLE) } else { axes.remove(index) }
 }
 
 /// Restates the axes for elements twice as wide, if neighbours stay together in both arrays.

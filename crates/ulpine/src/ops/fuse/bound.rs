@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::geometry::{Geometry, Placed};
 use super::gpu::Schedule;
 use super::plan::{Input, Plan, Source, Stage, Work};
+use super::prepared::Steps;
 use super::{Arg, Fused, Prepared, cpu, pass};
 use crate::array::RawArray;
 use crate::error::ensure;
@@ -119,16 +120,13 @@ impl<'a> Bound<'a> {
         self.execute(&self.checked(outs)?)
     }
 
-    /// Does all of [`run_into`](Self::run_into) but the launches, for a caller that repeats small calls.
+    /// Does all of [`run_into`](Self::run_into) but the work itself, for a caller that repeats small calls.
     ///
-    /// It gives `None` unless the call is one stage on a GPU with no matrix product.
+    /// It gives `None` unless the call is one stage with no matrix product.
     pub fn prepare(&self, outs: &[ViewMut]) -> Result<Option<Prepared>> {
         let outs = self.checked(outs)?;
         let device = &outs[0].device;
-        let (Some(queue), [stage @ Stage { work: Work::Pass(pass), .. }]) = (device.queue(), &self.plan.stages[..])
-        else {
-            return Ok(None);
-        };
+        let [stage @ Stage { work: Work::Pass(pass), .. }] = &self.plan.stages[..] else { return Ok(None) };
         let inputs = self.args.iter().zip(&self.plan.by_value).map(|(arg, by_value)| arg.array().filter(|_| !by_value));
         let arrays: Vec<_> = inputs.chain(outs.iter().copied().map(Some)).collect();
         if arrays.iter().flatten().any(|array| array.device != *device)
@@ -141,11 +139,12 @@ impl<'a> Bound<'a> {
             Source::Output(index) => Some(outs[index]),
             _ => None,
         };
-        let schedule = match stage.geometry(array, self.is_ordered(device)?) {
-            Some(geometry) => Schedule::new(queue, pass, geometry)?,
-            None => Schedule::default(),
+        let steps = match (stage.geometry(array, self.is_ordered(device)?), device.queue()) {
+            (Some(geometry), Some(queue)) => Steps::Launches(Schedule::new(queue, pass, geometry)?),
+            (Some(geometry), None) => Steps::Interpreted(Box::new(geometry)),
+            (None, _) => Steps::None,
         };
-        Ok(Some(Prepared::new(self.plan.clone(), schedule, &arrays)))
+        Ok(Some(Prepared::new(self.plan.clone(), steps, &arrays)))
     }
 
     fn is_ordered(&self, device: &Device) -> Result<bool> {

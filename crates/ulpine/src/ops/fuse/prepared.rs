@@ -3,21 +3,33 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+use super::geometry::Geometry;
 use super::gpu::Schedule;
-use super::plan::{Plan, Source};
+use super::plan::{Plan, Source, Work};
+use super::{cpu, pass};
 use crate::array::RawArray;
 use crate::device::Queue;
 use crate::{DType, Result};
 
-/// From [`Bound::prepare`](super::Bound::prepare): a call's kernels, ready to be launched on other arrays and numbers.
+/// From [`Bound::prepare`](super::Bound::prepare): a call's kernels, ready to be run on other arrays and numbers.
 ///
 /// A later call is described by words: one for each argument, and then one for each output. An array's is its address,
-/// and a number's is its [bits](crate::expr::Number::bits). An array of no axes on the host counts as a number.
+/// and a number's is its [bits](crate::expr::Number::bits). On a GPU, a host array of no axes counts as a number.
 pub struct Prepared {
     plan: Arc<Plan>,
-    schedule: Schedule,
+    steps: Steps,
     /// Each pair of an output and an array before it.
     neighbours: Vec<Neighbours>,
+}
+
+pub(super) enum Steps {
+    /// There is nothing to write.
+    None,
+    Launches(Schedule),
+    /// On the CPU, with the first call's addresses.
+    Interpreted(Box<Geometry>),
 }
 
 struct Neighbours {
@@ -29,11 +41,11 @@ struct Neighbours {
 }
 
 impl Prepared {
-    /// Only the remainder of an address by this many bytes decides which kernels it gets.
+    /// Only the remainder of an address by this many bytes decides which kernels it gets on a GPU.
     pub const ALIGNMENT: u64 = crate::simd::LINE_BYTES as u64;
 
     /// `arrays` has an entry for each word.
-    pub(super) fn new(plan: Arc<Plan>, schedule: Schedule, arrays: &[Option<&RawArray>]) -> Prepared {
+    pub(super) fn new(plan: Arc<Plan>, steps: Steps, arrays: &[Option<&RawArray>]) -> Prepared {
         let inputs = plan.by_value.len();
         let bytes = |span: Range<i64>, dtype: DType| [span.start, span.end].map(|end| end * dtype.size() as i64);
         let pair = |words: [usize; 2]| {
@@ -43,15 +55,17 @@ impl Prepared {
             Some(Neighbours { words, meeting: theirs[0] - ours[1] + 1..theirs[1] - ours[0], may_coincide })
         };
         let pairs = (inputs..arrays.len()).flat_map(|out| (0..out).map(move |other| [other, out]));
-        Prepared { neighbours: pairs.filter_map(pair).collect(), plan, schedule }
+        Prepared { neighbours: pairs.filter_map(pair).collect(), plan, steps }
     }
 
     /// The type and shape of each output.
+    #[inline]
     pub fn results(&self) -> impl ExactSizeIterator<Item = (DType, &[usize])> {
         self.plan.results()
     }
 
     /// Whether no output shares memory with another array, except where it may update that in place.
+    #[inline]
     pub fn is_separate(&self, words: &[u64]) -> bool {
         self.neighbours.iter().all(|Neighbours { words: [other, out], meeting, may_coincide }| {
             let distance = words[*out].wrapping_sub(words[*other]) as i64;
@@ -59,19 +73,38 @@ impl Prepared {
         })
     }
 
-    /// Queues the work.
+    /// Queues the work on a GPU, or does it on the CPU, whose `queue` is `None`.
     ///
     /// # Safety
-    /// `queue` is of the first call's GPU, and the words [are separate](Self::is_separate). Each array is valid for work
-    /// on its stream, with the first call's type, layout and remainder by [`ALIGNMENT`](Self::ALIGNMENT).
-    pub unsafe fn run(&self, queue: &Queue, words: &[u64]) -> Result<()> {
+    /// `queue` is of the first call's device, and the words [are separate](Self::is_separate). Each array is valid for
+    /// work there, with the first call's type and layout, and on a GPU its remainder by [`ALIGNMENT`](Self::ALIGNMENT).
+    pub unsafe fn run<'q>(&self, queue: impl Into<Option<&'q Queue>>, words: &[u64]) -> Result<()> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.run_on(queue.into(), words) }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_on(&self, queue: Option<&Queue>, words: &[u64]) -> Result<()> {
         let stage = &self.plan.stages[0];
         let address = |slot: usize| match stage.slots[slot].source {
             Source::Input(index) => words[index],
             Source::Output(index) => words[self.plan.by_value.len() + index],
             _ => 0,
         };
-        // SAFETY: the caller's promise.
-        unsafe { self.schedule.run(queue, address, |index| stage.scalars[index].bits(|input| words[input])) }
+        let scalar = |index: usize| stage.scalars[index].bits(|input| words[input]);
+        match (&self.steps, queue, &stage.work) {
+            // SAFETY: the schedule was made on this GPU, for arrays that are laid out and aligned as these are.
+            (Steps::Launches(schedule), Some(queue), _) => unsafe { schedule.run(queue, address, scalar) },
+            (Steps::Interpreted(first), None, Work::Pass(pass)) => {
+                let mut scalars = SmallVec::<[u64; 4]>::new();
+                (0..stage.scalars.len()).for_each(|index| scalars.push(scalar(index)));
+                let mut geometry = Geometry::clone(first);
+                geometry.operands.iter_mut().enumerate().for_each(|(slot, operand)| operand.address = address(slot));
+                // SAFETY: the geometry has these arrays' layouts and now their addresses, and they are separate.
+                unsafe { pass::run(&cpu::Interpreter { scalars: &scalars }, pass, geometry) }
+            }
+            _ => Ok(()),
+        }
     }
 }

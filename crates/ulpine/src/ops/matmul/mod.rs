@@ -53,6 +53,7 @@ pub struct Matmul<'a> {
 }
 
 impl Default for Matmul<'_> {
+    #[inline]
     fn default() -> Self {
         let (settings, scratch_budget) = (Settings::default(), Self::SCRATCH_BUDGET);
         Matmul { alpha: 1.0, beta: 0.0, bias: None, settings, kernel: None, scratch_budget }
@@ -64,38 +65,45 @@ impl<'a> Matmul<'a> {
     pub const SCRATCH_BUDGET: usize = 4 << 30;
 
     /// A plain product, under the policy in force.
+    #[inline]
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Scales the product. It is rounded to `f32` unless the arrays are `f64`.
+    #[inline]
     pub fn alpha(self, alpha: f64) -> Self {
         Matmul { alpha, ..self }
     }
 
     /// Scales what `out` held, which is not read when this is 0. It is rounded as `alpha` is.
+    #[inline]
     pub fn beta(self, beta: f64) -> Self {
         Matmul { beta, ..self }
     }
 
     /// Adds `bias`, broadcast to the result's shape, with no extra pass.
+    #[inline]
     pub fn bias<T, A>(self, bias: &'a Strided<T, A>) -> Self {
         Matmul { bias: Some(bias.view().untyped()), ..self }
     }
 
     /// The least precision of a float32 product.
+    #[inline]
     pub fn precision(mut self, precision: Precision) -> Self {
         self.settings.precision = Some(precision);
         self
     }
 
     /// The least determinism.
+    #[inline]
     pub fn determinism(mut self, determinism: Determinism) -> Self {
         self.settings.determinism = Some(determinism);
         self
     }
 
     /// Both of the above, where they are given.
+    #[inline]
     pub fn settings(self, settings: Settings) -> Self {
         Matmul { settings, ..self }
     }
@@ -113,7 +121,7 @@ impl<'a> Matmul<'a> {
 
     /// The result's shape for operands of these shapes.
     pub fn result_shape(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
-        Ok(Shapes::of(a, b)?.result().into_vec())
+        Ok(Shapes::of(a, b)?.result().to_vec())
     }
 
     /// The product in a new row-major array.
@@ -174,6 +182,7 @@ impl<'a> Matmul<'a> {
         Call { tail, ..Matmul::new().settings(settings).check(a, b)? }.run(out, None)
     }
 
+    #[inline(always)]
     fn check<'c>(&'c self, a: &'c RawArray, b: Right<'c>) -> Result<Call<'c>> {
         ensure!(a.dtype.is_float(), Type, "`a` holds {}; expected float32, float64, float16 or bfloat16", a.dtype);
         let shapes = Shapes::of(a.shape(), b.values.shape())?;
@@ -181,9 +190,12 @@ impl<'a> Matmul<'a> {
         call.require_like_a("b", call.b.values)?;
         if let Some(bias) = call.bias {
             call.require_like_a("bias", bias)?;
-            bias.layout
-                .broadcast_to(&call.shapes.result())
-                .map_err(|error| Error::Value(format!("`bias`: {error}")))?;
+            let (found, wanted) = (bias.shape(), call.shapes.result());
+            ensure!(
+                bias.layout.broadcasts_to(wanted),
+                Value,
+                "`bias`: shape {found:?} does not broadcast to {wanted:?}"
+            );
         }
         Ok(call)
     }
@@ -200,6 +212,7 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
+    #[inline]
     fn require_like_a(&self, name: &str, array: &RawArray) -> Result<()> {
         ensure!(
             array.dtype == self.a.dtype,
@@ -214,7 +227,7 @@ impl Call<'_> {
     fn new_result(&self) -> Result<RawArray> {
         let beta = self.options.beta;
         ensure!(beta == 0.0, Value, "`beta` is {beta}, but there is no `out` for it to scale; expected 0");
-        RawArray::uninit(&self.a.device, self.a.dtype, &self.shapes.result())
+        RawArray::uninit(&self.a.device, self.a.dtype, self.shapes.result())
     }
 
     fn explain(&self, out: &RawArray) -> Result<Explanation> {
@@ -239,7 +252,7 @@ impl Call<'_> {
     fn run(&self, out: &RawArray, mut explanation: Option<&mut Explanation>) -> Result<()> {
         let (device, expected) = (&out.device, self.shapes.result());
         self.require_like_a("out", out)?;
-        ensure!(out.shape() == &expected[..], Value, "`out` has shape {:?}; expected {expected:?}", out.shape());
+        ensure!(out.shape() == expected, Value, "`out` has shape {:?}; expected {expected:?}", out.shape());
         let policy = device.policy(self.options.settings)?;
         let mut gpu = device.queue().map(|queue| self.on_gpu(queue, &policy)).transpose()?;
         if let Some(name) = self.options.kernel
@@ -273,6 +286,7 @@ impl Call<'_> {
 }
 
 /// The argument `name`, readied for the stream of `out`; a copy of it, if writing `out` might change it.
+#[inline(always)]
 fn readable<'a>(input: &'a RawArray, name: &str, out: &RawArray) -> Result<Cow<'a, RawArray>> {
     input.begin_read(&out.device, name)?;
     if !out.may_overlap(input) {

@@ -1,6 +1,6 @@
 //! From NumPy's shapes to plain batches of matrices.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::tail::{TAIL_ARRAYS, Tail};
 use crate::array::RawArray;
@@ -106,7 +106,8 @@ impl Extent {
 
 /// The shapes of one call, by NumPy's rules: a 1-D operand is a row of A or a column of B, and leading axes broadcast.
 pub(super) struct Shapes {
-    batch: SmallVec<[usize; 4]>,
+    /// The result's: the leading axes, and then those of `m` and `n` that it has.
+    result: SmallVec<[usize; 4]>,
     /// `None` where the operand is a vector, so that the result lacks the axis.
     m: Option<usize>,
     n: Option<usize>,
@@ -132,7 +133,46 @@ impl Axis {
     }
 }
 
+/// An array as a stack of matrices.
+#[derive(Clone, Copy)]
+struct Stack<'a> {
+    array: &'a RawArray,
+    /// How many of its axes come before the matrices'.
+    leading: usize,
+    row_stride: i64,
+    column_stride: i64,
+}
+
+impl<'a> Stack<'a> {
+    /// The array has an axis for each of `last` that is `Some`, unless it is broadcast along that.
+    #[inline]
+    fn of(array: &'a RawArray, last: [Option<usize>; 2]) -> Self {
+        let mut leading = array.layout.rank();
+        let mut take = |size: Option<usize>| {
+            if size.is_none() || leading == 0 {
+                return 0;
+            }
+            leading -= 1;
+            stride_along(array, leading)
+        };
+        let (column_stride, row_stride) = (take(last[1]), take(last[0]));
+        Stack { array, leading, row_stride, column_stride }
+    }
+
+    /// Along the leading axis that has `inner` others after it.
+    #[inline]
+    fn leading_stride(&self, inner: usize) -> i64 {
+        self.leading.checked_sub(inner + 1).map_or(0, |axis| stride_along(self.array, axis))
+    }
+}
+
+#[inline]
+fn stride_along(array: &RawArray, axis: usize) -> i64 {
+    if array.shape()[axis] <= 1 { 0 } else { array.layout.strides()[axis] }
+}
+
 impl Shapes {
+    #[inline(always)]
     pub(super) fn of(a: &[usize], b: &[usize]) -> Result<Shapes> {
         let scalar =
             |name| Error::Value(format!("`{name}` is a scalar; expected a vector, a matrix or a batch of matrices"));
@@ -147,35 +187,31 @@ impl Shapes {
             [batch @ .., k, n] => (batch, *k, Some(*n)),
         };
         ensure!(rows == k, Value, "`b` has shape {b:?}, with {rows} rows; expected {k}, since `a` has shape {a:?}");
-        let batch = Layout::common_shape(a_batch, b_batch).ok_or_else(|| {
+        let mut result = Layout::common_shape(a_batch, b_batch).ok_or_else(|| {
             Error::Value(format!(
                 "`a` has shape {a:?} and `b` has {b:?}; expected leading axes that broadcast together"
             ))
         })?;
-        let shapes = Shapes { batch, m, n, k, shares_b: b_batch.iter().all(|size| *size == 1) };
-        Layout::row_major(&shapes.result()).map(|_| shapes)
+        for size in [m, n].into_iter().flatten() {
+            result.push(size);
+        }
+        Layout::require_countable(&result)?;
+        Ok(Shapes { result, m, n, k, shares_b: b_batch.iter().all(|size| *size == 1) })
+    }
+
+    fn batch(&self) -> &[usize] {
+        &self.result[..self.result.len() - usize::from(self.m.is_some()) - usize::from(self.n.is_some())]
     }
 
     /// An empty axis counts as 1, so that an empty product can be planned like any other.
     pub(super) fn extent(&self) -> Extent {
         let [batch, m, n] =
-            [self.batch.iter().product(), self.m.unwrap_or(1), self.n.unwrap_or(1)].map(|size: usize| size.max(1));
+            [self.batch().iter().product(), self.m.unwrap_or(1), self.n.unwrap_or(1)].map(|size: usize| size.max(1));
         if self.shares_b { Extent::single(batch * m, n, self.k) } else { Extent { batch, m, n, k: self.k } }
     }
 
-    pub(super) fn result(&self) -> SmallVec<[usize; 4]> {
-        self.batch.iter().copied().chain(self.m).chain(self.n).collect()
-    }
-
-    /// An array's strides over the batch axes and then two more, of which it has those that are `Some`.
-    fn strides(&self, layout: &Layout, last: [Option<usize>; 2]) -> SmallVec<[i64; 6]> {
-        let mut own = layout.axes().rev().map(|(size, stride)| if size <= 1 { 0 } else { stride });
-        let mut strides: SmallVec<[i64; 6]> = smallvec![0; self.batch.len() + 2];
-        let present = last.iter().rev().map(Option::is_some).chain(std::iter::repeat(true));
-        for (stride, _) in strides.iter_mut().rev().zip(present).filter(|(_, present)| *present) {
-            *stride = own.next().unwrap_or(0);
-        }
-        strides
+    pub(super) fn result(&self) -> &[usize] {
+        &self.result
     }
 
     /// Calls `run` on batches that together cover the result: one, unless the leading axes cannot be merged.
@@ -192,23 +228,24 @@ impl Shapes {
         if c.layout.is_empty() {
             return Ok(());
         }
-        let (k, rank) = (Some(self.k), self.batch.len());
-        let (mut arrays, mut lasts) = ([c; ARRAYS], [[self.m, self.n]; ARRAYS]);
-        [arrays[0], arrays[1], arrays[3]] = [a, b, bias.unwrap_or(c)];
-        [lasts[0], lasts[1]] = [[self.m, k], [k, self.n]];
-        arrays[4..].copy_from_slice(&tail.map_or([None; _], |tail| tail.arrays).map(|array| array.unwrap_or(c)));
-        let strides: [_; ARRAYS] = std::array::from_fn(|i| self.strides(&arrays[i].layout, lasts[i]));
+        let (k, outputs) = (Some(self.k), [self.m, self.n]);
+        let mut stacks = [Stack::of(c, outputs); ARRAYS];
+        (stacks[0], stacks[1]) = (Stack::of(a, [self.m, k]), Stack::of(b, [k, self.n]));
+        let of_tail = tail.iter().flat_map(|tail| tail.arrays);
+        for (stack, array) in stacks[3..].iter_mut().zip(std::iter::once(bias).chain(of_tail)) {
+            *stack = array.map_or(*stack, |array| Stack::of(array, outputs));
+        }
 
-        let mut axes = SmallVec::<[Axis; 4]>::new();
-        for (i, &size) in self.batch.iter().enumerate().filter(|(_, size)| **size > 1) {
-            let axis = Axis { size, strides: strides.each_ref().map(|strides| strides[i]) };
+        let mut axes = SmallVec::<[Axis; 2]>::new();
+        for (inner, &size) in self.batch().iter().rev().enumerate().rev().filter(|(_, size)| **size > 1) {
+            let axis = Axis { size, strides: std::array::from_fn(|i| stacks[i].leading_stride(inner)) };
             match axes.last_mut() {
                 Some(outer) if outer.continues(&axis) => *outer = Axis { size: outer.size * size, ..axis },
                 _ => axes.push(axis),
             }
         }
         // A batch that shares one B is more rows of A, as in a linear layer.
-        let mut rows = Axis { size: self.m.unwrap_or(1), strides: std::array::from_fn(|i| strides[i][rank]) };
+        let mut rows = Axis { size: self.m.unwrap_or(1), strides: std::array::from_fn(|i| stacks[i].row_stride) };
         rows.strides[1] = 0;
         if let Some(axis) =
             axes.last().copied().filter(|axis| axis.strides[1] == 0 && (rows.size == 1 || axis.continues(&rows)))
@@ -217,7 +254,7 @@ impl Shapes {
                 Axis { size: axis.size * rows.size, strides: if rows.size == 1 { axis.strides } else { rows.strides } };
             axes.pop();
         }
-        rows.strides[1] = strides[1][rank];
+        rows.strides[1] = stacks[1].row_stride;
         let longest = (0..axes.len()).max_by_key(|&i| axes[i].size);
         let batch = longest.map_or(Axis::SINGLE, |i| axes.remove(i));
 
@@ -227,14 +264,15 @@ impl Shapes {
                 (0..ARRAYS).for_each(|i| offsets[i] += (index % axis.size) as i64 * axis.strides[i]);
                 index /= axis.size;
             }
-            let [a, b, c, bias_matrices, of_tail @ ..]: [_; ARRAYS] = std::array::from_fn(|i| Matrices {
-                address: arrays[i].address_of(offsets[i]),
+            let matrices = |i: usize| Matrices {
+                address: stacks[i].array.address_of(offsets[i]),
                 batch_stride: batch.strides[i],
                 row_stride: rows.strides[i],
-                column_stride: strides[i][rank + 1],
-            });
-            let (dtype, n, bias) = (arrays[0].dtype, self.n.unwrap_or(1), bias.map(|_| bias_matrices));
-            let tail = tail.map(|tail| tail.map(|index, _| of_tail[index]));
+                column_stride: stacks[i].column_stride,
+            };
+            let (dtype, n, bias) = (c.dtype, self.n.unwrap_or(1), bias.map(|_| matrices(3)));
+            let (a, b, c) = (matrices(0), matrices(1), matrices(2));
+            let tail = tail.map(|tail| tail.map(|index, _| matrices(4 + index)));
             run(&Product { dtype, batch: batch.size, m: rows.size, n, k: self.k, a, b, c, bias, alpha, beta, tail })?;
         }
         Ok(())

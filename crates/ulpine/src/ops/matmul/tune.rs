@@ -32,7 +32,7 @@ impl Matmul<'_> {
             gpu.as_ref().map_or_else(|| (vec![CPU_KERNEL.into()], vec![0]), |gpu| (gpu.kernels(), gpu.bit_groups()));
         kernels.truncate(Tuned::MOST_CANDIDATES);
 
-        let out = RawArray::uninit(device, a.dtype(), &shape)?;
+        let out = RawArray::uninit(device, a.dtype(), shape)?;
         let run = |i: usize| {
             let options = Matmul { beta: 0.0, kernel: Some(&kernels[i]), ..self.clone() };
             options.check(a.raw(), b.right())?.run(&out, None)
