@@ -3,7 +3,7 @@
 use super::super::product::{Extent, Matrices};
 use super::layout::PackedLines;
 use super::pack::{Job, Pack};
-use super::plan::Request;
+use super::request::Request;
 use crate::array::RawArray;
 use crate::device::{Buffer, Queue, Use};
 use crate::{Determinism, Precision, Result};

@@ -10,8 +10,9 @@ use super::mapped::Reading;
 use super::merge::{Layers, Merge};
 use super::pack::{Job, Pack};
 use super::params::Operands;
-use super::plan::{FMA_SHAPES, Request};
 use super::redo::Redo;
+use super::request::Request;
+use super::shapes::FMA_SHAPES;
 use super::tiling::{Segments, TensorCall, TensorShape};
 use crate::Result;
 use crate::device::Queue;
@@ -174,7 +175,7 @@ impl TensorRun {
 mod tests {
     use super::super::super::product::Matrices;
     use super::super::layout::SEGMENT_STEPS;
-    use super::super::plan::TENSOR_SHAPES;
+    use super::super::shapes::TENSOR_SHAPES;
     use super::*;
     use crate::{DType, Device};
 

@@ -5,7 +5,8 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use hashbrown::HashMap;
 
 use super::GpuCall;
-use super::plan::{Order, Plan, Request};
+use super::plan::{Order, Plan};
+use super::request::Request;
 use crate::tune::{self, Class, size_class};
 use crate::{DType, Determinism, Result};
 
