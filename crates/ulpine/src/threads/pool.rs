@@ -6,7 +6,7 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -24,6 +24,7 @@ struct Job {
     /// It lasts only until no offer of the job is open or running.
     work: Work<'static>,
     unfinished: AtomicUsize,
+    is_over: AtomicBool,
     caller: Thread,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -89,6 +90,7 @@ impl Pool {
             // SAFETY: this function does not return or unwind until every offer is withdrawn or finished.
             work: unsafe { std::mem::transmute::<Work, Work<'static>>(work) },
             unfinished: AtomicUsize::new(workers - 1),
+            is_over: AtomicBool::new(false),
             caller: thread::current(),
             panic: Mutex::new(None),
         });
@@ -122,6 +124,7 @@ impl Pool {
         while !poll(POLL, std::hint::spin_loop, is_finished) {
             thread::park();
         }
+        job.is_over.store(true, Ordering::Relaxed);
         if let Some(panic) = job.panic.lock().unwrap_or_else(PoisonError::into_inner).take() {
             resume_unwind(panic);
         }
@@ -152,6 +155,8 @@ impl Pool {
             if job.unfinished.fetch_sub(1, Ordering::Release) == 1 {
                 job.caller.unpark();
             }
+            // The next job cannot come before this one ends, so the time for which the core is kept starts then.
+            poll(POLL, std::hint::spin_loop, || job.is_over.load(Ordering::Relaxed) || is_offered());
         }
     }
 }
