@@ -5,37 +5,62 @@ use smallvec::SmallVec;
 use super::plan::{Axis, Plan};
 use super::rectangle::{Grid, copy_rectangle};
 use crate::Result;
-use crate::simd::{Level, STREAMED_BYTES, finish_streaming, stream};
+use crate::simd::{LINE_BYTES, Level, STREAMED_BYTES, finish_streaming, stream};
 use crate::threads::Threads;
 
-/// Bytes that repay waking a thread, and that a thread takes at a time.
+/// Bytes that are worth a thread.
 const GRAIN: usize = 128 << 10;
 /// The side of a transposed block, in elements. Its rows' pages all stay in the TLB.
 const SIDE: usize = 256;
+/// Elements in a plane that repay its start.
+const TINY_PLANE: usize = 64;
 /// In a shorter run of bytes, too few cache lines are whole for streaming to pay.
 const STREAMED_RUN: usize = 1024;
 
 /// # Safety
 /// The plan's source is readable, its destination is writable, and they do not overlap.
 pub(super) unsafe fn copy(plan: &Plan) -> Result<()> {
-    let threads = Threads::for_work(plan.bytes(), GRAIN)?;
+    // An element that is gathered takes about as long as 8 bytes of a run.
+    let threads =
+        Threads::for_work(plan.bytes().max(if plan.inner.is_contiguous() { 0 } else { 8 * plan.elements() }), GRAIN)?;
     // SAFETY: the caller's promise.
     unsafe { copy_on(Level::new(), threads, plan) };
     Ok(())
 }
 
+/// # Safety
+/// As for [`copy`].
 pub(super) unsafe fn copy_on(level: Level, threads: Threads, plan: &Plan) {
-    let (Plan { inner, across, element, .. }, grain) = (plan, GRAIN / plan.element);
+    let Plan { inner, element, .. } = plan;
+    let (mut across, mut outer, mut beside) = (plan.across, plan.outer.clone(), None);
+    // A tiny plane costs more to start than to copy, so a longer axis takes the place of its second side.
+    if let Some(longest) = (0..outer.len()).max_by_key(|&axis| outer[axis].size)
+        && plan.transposes()
+        && inner.size * across.size < TINY_PLANE
+        && outer[longest].size >= TINY_PLANE
+    {
+        beside = Some(std::mem::replace(&mut across, outer.remove(longest)));
+    }
+    // What a thread takes at a time. Several parts for each even out their speeds.
+    let parts = if threads.count() > 1 { 8 * threads.count() } else { 1 };
+    let grain = (plan.bytes() / parts).next_multiple_of(LINE_BYTES).clamp(LINE_BYTES, 4 * GRAIN) / element;
     let width = inner.size.min(if plan.transposes() { SIDE.max(SIDE * SIDE / across.size / 4) } else { grain });
-    let height = across.size.min(if plan.transposes() { SIDE * SIDE } else { grain } / width);
+    let height = across.size.min(if beside.is_some() {
+        SIDE
+    } else if plan.transposes() {
+        (grain.min(SIDE * SIDE) / width).next_multiple_of(LINE_BYTES).max(LINE_BYTES)
+    } else {
+        grain / width
+    });
     // Blocks are numbered like the digits of an odometer, the destination's densest axis turning fastest.
     let in_steps = |axis: &Axis, step: usize| Axis {
         size: axis.size.div_ceil(step),
         to: axis.to * step as i64,
         from: axis.from * step as i64,
     };
-    let digits: SmallVec<[Axis; 6]> =
-        [in_steps(inner, width), in_steps(across, height)].into_iter().chain(plan.outer.iter().copied()).collect();
+    // The side that was replaced turns faster still, since its blocks share cache lines.
+    let (steps, skipped) = ([in_steps(inner, width), in_steps(&across, height)], usize::from(beside.is_some()));
+    let digits: SmallVec<[Axis; 6]> = beside.into_iter().chain(steps).chain(outer).collect();
     let (blocks, share) = (digits.iter().map(|digit| digit.size).product(), grain.div_ceil(width * height));
 
     let streams = inner.is_contiguous() && width * element >= STREAMED_RUN && plan.bytes() >= STREAMED_BYTES;
@@ -49,8 +74,8 @@ pub(super) unsafe fn copy_on(level: Level, threads: Threads, plan: &Plan) {
             };
             let to = grid(plan.to, odometer.to, [across.to, inner.to]);
             let from = grid(plan.from, odometer.from, [across.from, inner.from]);
-            let lines = height.min(across.size - odometer.indices[1] * height);
-            let len = width.min(inner.size - odometer.indices[0] * width);
+            let lines = height.min(across.size - odometer.indices[skipped + 1] * height);
+            let len = width.min(inner.size - odometer.indices[skipped] * width);
             // SAFETY: blocks lie in the plan, and no two share an element of the destination.
             unsafe {
                 if streams {

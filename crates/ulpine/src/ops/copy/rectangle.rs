@@ -6,7 +6,7 @@ use fearless_simd::{u8x16, u16x8, u32x4};
 use crate::simd::{LINE_BYTES, Level, MAX_LANES, load, on_level, prefetch, shuffle, store};
 
 /// From this many bytes on, the C library copies a line best.
-const LONG_LINE: usize = 1024;
+const LONG_LINE: usize = 16 << 10;
 
 /// Where a rectangle's elements are: the first, and the strides between lines and within one.
 #[derive(Clone, Copy)]
@@ -130,17 +130,19 @@ impl Rectangle {
             unsafe {
                 // An opaque bound keeps the compiler from turning these into calls of the C library.
                 let (mut at, last) = (0, len - side);
+                // After a line's first move, the others are aligned.
+                let mut step = if BYTES == LINE_BYTES { side - to.addr() % BYTES / size_of::<T>() } else { side };
                 if self.from.strides[1] == 0 {
                     let values = [from.read(); 64];
                     while at < last {
                         to.add(at).copy_from_nonoverlapping(values.as_ptr(), side);
-                        at = last.min(at + side);
+                        at = last.min(at + std::mem::replace(&mut step, side));
                     }
                     to.add(last).copy_from_nonoverlapping(values.as_ptr(), side);
                 } else {
                     while at < last {
                         to.add(at).copy_from_nonoverlapping(from.add(at), side);
-                        at = last.min(at + side);
+                        at = last.min(at + std::mem::replace(&mut step, side));
                     }
                     to.add(last).copy_from_nonoverlapping(from.add(last), side);
                 }
