@@ -4,6 +4,7 @@ mod compile;
 mod layouts;
 mod policy;
 mod rocm;
+mod temporaries;
 
 use std::fmt::Debug;
 

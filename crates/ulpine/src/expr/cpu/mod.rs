@@ -88,10 +88,6 @@ macro_rules! floats {
                 Primitive::Ceil => each!(|x: $float| x.ceil()),
                 Primitive::Trunc => each!(|x: $float| x.trunc()),
                 Primitive::Round => each!(|x: $float| x.round_ties_even()),
-                Primitive::Add => each!(|a: $float, b: $float| a + b),
-                Primitive::Sub => each!(|a: $float, b: $float| a - b),
-                Primitive::Mul => each!(|a: $float, b: $float| a * b),
-                Primitive::Div => each!(|a: $float, b: $float| a / b),
                 Primitive::Min => each!(|a: $float, b: $float| least(a, b)),
                 Primitive::Max => each!(|a: $float, b: $float| -least(-a, -b)),
                 Primitive::Fma => each!(|a: $float, b: $float, c: $float| a.mul_add(b, c)),
@@ -172,32 +168,8 @@ fn portable(function: Portable) -> Loop {
     table!(Exp, Decay, Log, Tanh, Sigmoid, Erf, Erfc, Gelu)
 }
 
-/// The loop for `second(first(a, b), c)` in `dtype`, or with `c` on the left if `is_swapped`. It rounds twice, as two
-/// loops would, but passes nothing through memory.
-pub(crate) fn loop_of_pair([first, second]: [Primitive; 2], is_swapped: bool, dtype: DType) -> Option<Loop> {
-    macro_rules! ending {
-        ($float:ty, $first:tt) => {
-            match second {
-                Primitive::Add => each!(|a: $float, b: $float, c: $float| (a $first b) + c),
-                Primitive::Sub if is_swapped => each!(|a: $float, b: $float, c: $float| c - (a $first b)),
-                Primitive::Sub => each!(|a: $float, b: $float, c: $float| (a $first b) - c),
-                Primitive::Mul => each!(|a: $float, b: $float, c: $float| (a $first b) * c),
-                _ => return None,
-            }
-        };
-    }
-    Some(match (first, dtype) {
-        (Primitive::Add, DType::F32) => ending!(f32, +),
-        (Primitive::Sub, DType::F32) => ending!(f32, -),
-        (Primitive::Mul, DType::F32) => ending!(f32, *),
-        (Primitive::Add, DType::F64) => ending!(f64, +),
-        (Primitive::Sub, DType::F64) => ending!(f64, -),
-        (Primitive::Mul, DType::F64) => ending!(f64, *),
-        _ => return None,
-    })
-}
-
-/// The loop for `primitive` from a first operand of `from` to a result of `to`, if it is defined for them.
+/// The loop for `primitive` from a first operand of `from` to a result of `to`, if it is defined for them. Adding,
+/// subtracting, multiplying and dividing floats is left to the caller's own loops.
 pub(crate) fn loop_of(primitive: Primitive, from: DType, to: DType) -> Option<Loop> {
     let by_width = |dtype: DType| match (dtype.size(), dtype.is_signed()) {
         (1, is_signed) => of_8_bits(primitive, is_signed),

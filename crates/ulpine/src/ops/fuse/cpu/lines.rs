@@ -1,10 +1,11 @@
 //! A program with its loops chosen. Values of 8 and 16 bits stay that narrow until a step needs them wider.
 
 use hashbrown::HashMap;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
+use super::chain::{Chain, Operation};
 use super::forest::{Fold, Search};
-use crate::expr::cpu::{Loop, conversion, loop_of, loop_of_pair, normalise};
+use crate::expr::cpu::{Loop, conversion, loop_of, normalise};
 use crate::expr::program::{Action, Extent, Primitive, Program, Step, Value};
 use crate::{DType, Error, Result};
 
@@ -14,11 +15,25 @@ pub(super) enum Work {
     Scalar(usize),
     Load(usize),
     Offset(usize),
-    Apply(Loop),
-    /// A reduction, or with a second operand a scan.
+    Apply(Apply),
+    /// A reduction or a scan. A second operand is a scan's start, or the centre of a sum of squares.
     Fold(Fold),
     /// Its operands are the values, their extremes, and the values' positions if those are not their own.
     Locate(Search),
+}
+
+/// A loop over elements.
+#[derive(Clone, Copy)]
+pub(super) enum Apply {
+    /// It takes contiguous values.
+    Loop(Loop),
+    Chain(Chain),
+}
+
+impl From<Loop> for Work {
+    fn from(run: Loop) -> Work {
+        Work::Apply(Apply::Loop(run))
+    }
 }
 
 pub(super) struct Line {
@@ -60,7 +75,7 @@ struct Writer<'a> {
 /// Some of the lines may be of no use.
 pub(super) fn lines_of(program: &Program) -> Result<Vec<Line>> {
     let mut uses = vec![0; program.steps.len()];
-    let operands = program.steps.iter().flat_map(|step| step.operands.iter().copied());
+    let operands = program.steps.iter().flat_map(|step| step.operands.chunk_by(Value::eq).map(|same| same[0]));
     operands.chain(program.stores.iter().map(|store| store.value)).for_each(|value| uses[value] += 1);
     let (converted, reduced) = Default::default();
     let mut writer = Writer { program, lines: Vec::new(), made: Vec::new(), uses, converted, reduced, round: 1 };
@@ -74,7 +89,7 @@ pub(super) fn lines_of(program: &Program) -> Result<Vec<Line>> {
     writer.round = last.unwrap_or(0).max(1);
     for store in &program.stores {
         let (line, copy) = (writer.line_as(store.value, store.dtype), conversion(store.dtype, store.dtype));
-        let Held { line, .. } = writer.push(Work::Apply(copy), &[line], store.extent, store.dtype);
+        let Held { line, .. } = writer.push(copy.into(), &[line], store.extent, store.dtype);
         writer.lines[line].store = Some(store.slot);
     }
     Ok(writer.lines)
@@ -106,8 +121,16 @@ impl Writer<'_> {
             return line;
         }
         let from = if dtype == step.dtype { made.dtype } else { step.dtype };
-        let operand = self.line_as(value, from);
-        let Held { line, .. } = self.push(Work::Apply(conversion(from, dtype)), &[operand], step.extent, dtype);
+        let Held { line, .. } = match self.continued(value, step.extent).filter(|_| dtype.is_half()) {
+            Some((mut chain, operands)) => {
+                chain.result = dtype;
+                self.push(Work::Apply(Apply::Chain(chain)), &operands, step.extent, dtype)
+            }
+            None => {
+                let operand = self.line_as(value, from);
+                self.push(conversion(from, dtype).into(), &[operand], step.extent, dtype)
+            }
+        };
         self.converted.insert((value, dtype), line);
         line
     }
@@ -124,7 +147,7 @@ impl Writer<'_> {
             Action::Offset(slot) => leaf(Work::Offset(slot), step.dtype),
             Action::Load(slot, DType::Bool) => {
                 let bytes = leaf(Work::Load(slot), DType::Bool);
-                self.push(Work::Apply(normalise()), &[bytes.line], step.extent, DType::Bool)
+                self.push(normalise().into(), &[bytes.line], step.extent, DType::Bool)
             }
             Action::Load(slot, dtype) => leaf(Work::Load(slot), dtype),
             Action::Apply(Primitive::Narrow(dtype)) => match self.wrapped(step.operands[0], dtype) {
@@ -139,10 +162,16 @@ impl Writer<'_> {
             {
                 let Held { line, dtype } = self.made[step.operands[0]];
                 let run = loop_of(primitive, dtype, dtype).ok_or_else(|| missing(primitive, dtype))?;
-                self.push(Work::Apply(run), &[line], step.extent, dtype)
+                self.push(run.into(), &[line], step.extent, dtype)
             }
-            Action::Apply(primitive) => match [0, 1].into_iter().find_map(|side| self.paired(primitive, step, side)) {
-                Some(held) => held,
+            Action::Apply(Primitive::Add)
+                if let before @ Step { action: Action::Scan, .. } = &self.program.steps[step.operands[0]]
+                    && before.operands[0] == step.operands[1] =>
+            {
+                self.scan(before, true)?
+            }
+            Action::Apply(primitive) => match Operation::of(primitive).filter(|_| step.dtype.is_float()) {
+                Some(operations) => self.arithmetic(operations, step),
                 None => self.apply(primitive, step)?,
             },
             Action::Reduce(primitive) => self.reduce(primitive, step.operands[0])?,
@@ -153,12 +182,14 @@ impl Writer<'_> {
                 let operands: Vec<_> = values.into_iter().chain(positions).collect();
                 self.push(Work::Locate(Search::of(extremes.dtype)), &operands, step.extent, step.dtype)
             }
-            Action::Scan => {
-                let fold = Fold::scan(step.dtype).ok_or_else(|| missing(Primitive::Add, step.dtype))?;
-                let operands = [0, 1].map(|index| self.computed(step.operands[index]));
-                self.push(Work::Fold(fold), &operands, step.extent, step.dtype)
-            }
+            Action::Scan => self.scan(step, false)?,
         })
+    }
+
+    fn scan(&mut self, step: &Step, is_inclusive: bool) -> Result<Held> {
+        let fold = Fold::scan(step.dtype, is_inclusive).ok_or_else(|| missing(Primitive::Add, step.dtype))?;
+        let operands = [0, 1].map(|index| self.computed(step.operands[index]));
+        Ok(self.push(Work::Fold(fold), &operands, step.extent, step.dtype))
     }
 
     /// The narrow integer type, if there is one, in which `value` is made.
@@ -188,20 +219,63 @@ impl Writer<'_> {
         let run =
             loop_of(primitive, dtype, dtype).filter(|_| dtype.is_integer() && step.operands.iter().all(is_ready))?;
         let operands: Vec<_> = step.operands.iter().map(|&operand| self.line_as(operand, dtype)).collect();
-        Some(self.push(Work::Apply(run), &operands, step.extent, dtype))
+        Some(self.push(run.into(), &operands, step.extent, dtype))
     }
 
-    /// One loop for a step and its operand on this `side`, if nothing else needs that.
-    fn paired(&mut self, second: Primitive, step: &Step, side: usize) -> Option<Held> {
-        let (inner, other) = (*step.operands.get(side)?, *step.operands.get(1 - side)?);
-        let Action::Apply(first) = self.program.steps[inner].action else { return None };
-        let run = loop_of_pair([first, second], side == 1, step.dtype)?;
-        let line = &self.lines[self.made[inner].line];
-        let [a, b] = line.operands[..] else { return None };
-        (self.uses[inner] == 1 && line.extent == step.extent).then(|| {
-            let c = self.computed(other);
-            self.push(Work::Apply(run), &[a, b, c], step.extent, step.dtype)
-        })
+    /// The chain that makes `value` in its computed type, and its line.
+    fn chain_of(&self, value: Value) -> Option<(Chain, &Line)> {
+        let line = &self.lines[self.made[value].line];
+        let Work::Apply(Apply::Chain(chain)) = line.work else { return None };
+        (chain.result == self.program.steps[value].dtype).then_some((chain, line))
+    }
+
+    /// The chain that makes `value`, with its operands, if a step of `extent` does better to carry it on than to read
+    /// its result. One cheap step on one stream of elements, as in `x - mean`, is repeated for each use.
+    fn continued(&self, value: Value, extent: Extent) -> Option<(Chain, SmallVec<[usize; 3]>)> {
+        let (chain, line) = self.chain_of(value)?;
+        let is_cheap = matches!(chain.links(), [_, (Operation::Add | Operation::Subtract | Operation::Multiply, _)])
+            && line.operands.iter().any(|&operand| self.lines[operand].extent < extent);
+        (line.extent == extent && (self.uses[value] == 1 || is_cheap)).then(|| (chain, line.operands.clone()))
+    }
+
+    fn arithmetic(&mut self, operations: [Operation; 2], step: &Step) -> Held {
+        let continued = |side: usize| {
+            let (chain, operands) = self.continued(step.operands[side], step.extent)?;
+            chain.has_room().then_some((side, chain, operands))
+        };
+        // A float is made in its computed type or as a 16-bit one, and chains take both.
+        let (side, mut chain, mut operands) = continued(0).or_else(|| continued(1)).unwrap_or_else(|| {
+            let Held { line, dtype } = self.made[step.operands[0]];
+            (0, Chain::new(dtype, step.dtype), smallvec![line])
+        });
+        let (operation, Held { line, dtype }) = match operations[side] {
+            Operation::Multiply if step.operands[0] == step.operands[1] => {
+                (Operation::Square, Held { line: operands[0], dtype: chain.links()[0].1 })
+            }
+            operation => (operation, self.made[step.operands[1 - side]]),
+        };
+        chain.push(operation, dtype);
+        operands.push(line);
+        self.push(Work::Apply(Apply::Chain(chain)), &operands, step.extent, step.dtype)
+    }
+
+    /// The sum of `value` in one loop, if that is the square of an element, or of its distance from a value of its row.
+    fn sum_of_squares(&mut self, value: Value) -> Option<Held> {
+        let (chain, line) = self.chain_of(value).filter(|_| self.uses[value] == 1)?;
+        let (dtype, values, second) = (chain.result, line.operands[0], line.operands[1]);
+        let centre = match *chain.links() {
+            [_, (Operation::Square, _)] => self.push(Work::Constant(0), &[], Extent::Uniform, dtype).line,
+            [_, (Operation::Subtract, of), (Operation::Square, _)]
+                if of == dtype && self.lines[second].extent != Extent::Element =>
+            {
+                second
+            }
+            _ => return None,
+        };
+        let fold = Fold::sum_of_squares(chain.links()[0].1)?;
+        // The copy puts the centres side by side.
+        let centres = self.push(conversion(dtype, dtype).into(), &[centre], Extent::Row, dtype).line;
+        Some(self.push(Work::Fold(fold), &[values, centres], Extent::Row, dtype))
     }
 
     fn apply(&mut self, primitive: Primitive, step: &Step) -> Result<Held> {
@@ -215,11 +289,16 @@ impl Writer<'_> {
         let types: Vec<_> = step.operands.iter().map(|&operand| (operand, taken(operand))).collect();
         let operands: Vec<_> = types.into_iter().map(|(operand, dtype)| self.line_as(operand, dtype)).collect();
         let run = loop_of(primitive, from, to).ok_or_else(|| missing(primitive, from))?;
-        Ok(self.push(Work::Apply(run), &operands, step.extent, to))
+        Ok(self.push(run.into(), &operands, step.extent, to))
     }
 
     fn reduce(&mut self, primitive: Primitive, value: Value) -> Result<Held> {
         if let Some(&held) = self.reduced.get(&(value, primitive)) {
+            return Ok(held);
+        }
+        if primitive == Primitive::Add
+            && let Some(held) = self.sum_of_squares(value)
+        {
             return Ok(held);
         }
         let narrow = self.narrow_integer(value).filter(|_| primitive != Primitive::Add);

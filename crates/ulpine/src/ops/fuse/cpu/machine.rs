@@ -2,11 +2,13 @@
 
 use smallvec::{SmallVec, smallvec};
 
+use super::chain::Place;
 use super::forest::Forest;
 use super::lines::{Line, Work};
 use super::script::{Script, Sweep, Task};
-use super::sweep::{CHUNK_BYTES, FAR_CHUNK_BYTES, Locals, Port};
+use super::sweep::{CHUNK_BYTES, Locals, Port};
 use super::tile::{Piece, Tile};
+use super::walk::Offsets;
 use crate::expr::program::Extent;
 use crate::ops::copy::{Grid, copy_rectangle};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, ROWS};
@@ -14,6 +16,8 @@ use crate::simd::{LINE_BYTES, Level};
 
 /// Arrays of this many bytes are taken to come from memory.
 const UNCACHED_BYTES: usize = 4 << 20;
+/// A larger piece would be pushed out of the second-level cache by the next one.
+const PREFETCHED_BYTES: usize = 128 << 10;
 /// Runs that a fold takes: for its operand, and for its own levels.
 const FOLD_RUNS: usize = 2;
 /// Bytes of the widest value.
@@ -139,13 +143,29 @@ impl<'a> Machine<'a> {
                 Work::Constant(bits) => put(bits),
                 Work::Scalar(index) => put(self.scalars[index]),
                 Work::Load(slot) => match self.in_array(slot, line.extent, &part) {
-                    Some(values) => return values,
-                    None => self.transfer(slot, line, &part, own, |run, array| [run, array]),
+                    Some(values)
+                        if !self.tile.is_reread || (0..=1).contains(&self.ordered(values, line.extent).strides[1]) =>
+                    {
+                        return values;
+                    }
+                    // Every pass over it would gather it again.
+                    _ => self.transfer(slot, line, &part, own, |run, array| [run, array]),
                 },
-                Work::Offset(slot) => self.count(slot, line.extent, &part, own),
+                Work::Offset(slot) => self.count(slot, &part, own),
                 Work::Fold(fold) => {
-                    let starts = line.operands.get(1).map(|&starts| self.values[starts]);
-                    fold.run(&self.forest(line, piece), self.ordered(own, Extent::Element), starts);
+                    let (forest, size) =
+                        (self.forest(line, piece), self.order(line.extent).map(|space| piece.size[space]));
+                    // Across rows a scan walks down columns, which suits an array only if they are near each other.
+                    let suits = |array: &Grid| {
+                        let lines = if self.tile.across { size[0] } else { 1 };
+                        self.ordered(*array, line.extent).is_contiguous([lines, size[1]])
+                    };
+                    let array = line.store.and_then(|slot| self.in_array(slot, line.extent, piece)).filter(suits);
+                    let per_row = line.operands.get(1).map(|&per_row| self.values[per_row]);
+                    fold.run(&forest, self.ordered(array.unwrap_or(own), Extent::Element), per_row);
+                    if let (Some(slot), None) = (line.store, array) {
+                        self.transfer(slot, line, piece, own, |run, array| [array, run]);
+                    }
                 }
                 Work::Locate(search) => {
                     let found = own.pointer.cast::<u64>();
@@ -190,15 +210,16 @@ impl<'a> Machine<'a> {
         };
         let mut ports = SmallVec::<[Port; 8]>::new();
         for (local, &line) in sweep.inputs.iter().enumerate() {
-            let slot = if let Work::Load(slot) = lines[line].work { Some(slot) } else { None };
-            ports.push(self.port(line, local, slot, sweep.extent, piece));
+            let mut port = self.port(line, local, sweep.extent);
+            if matches!(lines[line].work, Work::Load(_)) && sweep.extent == Extent::Element {
+                port.place.ahead = self.next_piece(line, &port, piece);
+            }
+            ports.push(port);
         }
         for &(line, local) in &sweep.outputs {
             let in_array = stored(line).and_then(|slot| self.in_array(slot, sweep.extent, piece));
             self.values[line] = in_array.unwrap_or_else(|| self.own_place(line, piece));
-            let mut port = self.port(line, local, in_array.and(lines[line].store), sweep.extent, piece);
-            port.is_copied = in_array.is_some() && self.in_place;
-            ports.push(port);
+            ports.push(Port { is_copied: in_array.is_some() && self.in_place, ..self.port(line, local, sweep.extent) });
         }
         // SAFETY: the caller's promise; outputs are runs of their own, or arrays that are copied to if they are inputs.
         unsafe {
@@ -212,25 +233,28 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// A line's values as a sweep over `extent` takes them. They may lie in the array of `slot`.
-    fn port(&self, line: usize, local: usize, slot: Option<usize>, extent: Extent, piece: &Piece) -> Port {
-        let (grid, width) = (self.ordered(self.values[line], extent), self.script.lines[line].width);
-        let is_far = slot.is_some()
-            && extent == Extent::Element
+    /// A line's values as a sweep over `extent` takes them.
+    fn port(&self, line: usize, local: usize, extent: Extent) -> Port {
+        let place = Place { grid: self.ordered(self.values[line], extent), ahead: 0 };
+        Port { place, width: self.script.lines[line].width, local, is_copied: false }
+    }
+
+    /// How far ahead to prefetch a loaded line, in bytes, or 0. A piece that is passed over several times would leave
+    /// memory idle, so the next one is fetched meanwhile. The processor does better by itself for a single pass.
+    fn next_piece(&self, line: usize, &Port { place: Place { grid, .. }, width, .. }: &Port, piece: &Piece) -> isize {
+        let size @ [lines, len] = self.order(Extent::Element).map(|space| piece.size[space]);
+        let is_far = self.tile.is_reread
             && self.tile.elements.saturating_mul(width) >= UNCACHED_BYTES
             && grid.strides[0] != 0
+            && grid.strides[1] == 1
             && grid.pointer != self.own_place(line, piece).pointer;
-        let size = self.order(extent).map(|space| piece.size[space]);
-        let (pitch, line_bytes) = (grid.strides[0] * width as isize, size[1] * width);
-        let ahead = match grid.is_contiguous(size) {
-            _ if !is_far => 0,
-            // A piece that is passed over several times comes from memory while the one before it is worked on.
-            true if self.tile.is_reread => (size[0] * line_bytes) as isize,
-            false if self.tile.is_reread && self.tile.across => line_bytes as isize,
-            false if line_bytes <= 2 * FAR_CHUNK_BYTES => pitch * (2 * FAR_CHUNK_BYTES / line_bytes.max(1)) as isize,
-            _ => (2 * FAR_CHUNK_BYTES) as isize,
+        let values = match is_far {
+            false => 0,
+            true if self.tile.across && !grid.is_contiguous(size) => len as isize,
+            true if lines * len * width <= PREFETCHED_BYTES => lines as isize * grid.strides[0],
+            true => 0,
         };
-        Port { grid, width, local, ahead, is_copied: false }
+        values * width as isize
     }
 
     /// The piece's place in an array, if it is evenly spaced there and need not be transposed.
@@ -255,38 +279,28 @@ impl<'a> Machine<'a> {
         Some(grid)
     }
 
-    /// Calls `visit(offset, start, size)` for each evenly spaced rectangle of the piece.
-    fn walk(&self, operand: &Operand, piece: &Piece, mut visit: impl FnMut(i64, [usize; 2], [usize; 2])) {
-        let segment = piece.segment as i64 * operand.segment_stride;
-        self.geometry.stretches(operand, ROWS, piece.start[ROWS], piece.size[ROWS], |of_row, row, rows| {
-            self.geometry.stretches(operand, ALONG, piece.start[ALONG], piece.size[ALONG], |of_leaf, leaf, leaves| {
-                visit(segment + of_row + of_leaf, [row, leaf], [rows, leaves]);
-            });
-        });
-    }
-
     /// Copies between `run` and an array. `ends` puts the two in the order of destination and source.
     unsafe fn transfer(&self, slot: usize, line: &Line, piece: &Piece, run: Grid, ends: fn(Grid, Grid) -> [Grid; 2]) {
         let operand = &self.geometry.operands[slot];
-        self.walk(operand, piece, |offset, start, size| {
-            let run = Grid { pointer: run.at(line.width, start), ..run };
-            let [to, from] = ends(run, array_grid(operand, offset)).map(|grid| self.ordered(grid, line.extent));
-            let size = self.order(line.extent).map(|space| size[space]);
-            // SAFETY: the caller's promise that the piece is valid in the array and in the run.
-            unsafe { copy_rectangle(self.locals.level, line.width, to, from, size) }
+        self.geometry.rectangles(operand, piece, run.strides, |offsets, [outer, inner]| {
+            let pointer = run.pointer.wrapping_offset(offsets.run * line.width as isize);
+            let run = Grid { pointer, strides: [outer.strides.run, inner.strides.run] };
+            let pointer = operand.address_of(offsets.array) as *mut u8;
+            let [to, from] =
+                ends(run, Grid { pointer, strides: [outer, inner].map(|side| side.strides.array as isize) });
+            // SAFETY: the rectangle lies in the piece, for which the caller vouches in the array and in the run.
+            unsafe { copy_rectangle(self.locals.level, line.width, to, from, [outer.len, inner.len]) }
         });
     }
 
     /// Fills `run` with the offsets of the piece in an array.
-    unsafe fn count(&self, slot: usize, extent: Extent, piece: &Piece, run: Grid) {
-        let (operand, order) = (&self.geometry.operands[slot], self.order(extent));
-        let [pitch, stride] = order.map(|space| operand.strides[space][0]);
-        self.walk(operand, piece, |offset, start, size| {
-            let run = self.ordered(Grid { pointer: run.at(WIDEST, start), ..run }, extent);
-            for line in 0..size[order[0]] {
-                let (to, first) = (run.at(WIDEST, [line, 0]).cast::<i64>(), offset + line as i64 * pitch);
-                // SAFETY: the caller's promise that the run holds the piece.
-                (0..size[order[1]]).for_each(|index| unsafe { to.add(index).write(first + index as i64 * stride) });
+    unsafe fn count(&self, slot: usize, piece: &Piece, run: Grid) {
+        self.geometry.rectangles(&self.geometry.operands[slot], piece, run.strides, |offsets, [outer, inner]| {
+            for first in (0..outer.len).map(|line| outer.step(offsets, line)) {
+                for Offsets { run: at, array } in (0..inner.len).map(|index| inner.step(first, index)) {
+                    // SAFETY: the rectangle lies in the piece, which the caller's run holds.
+                    unsafe { run.pointer.cast::<i64>().offset(at).write(array) };
+                }
             }
         });
     }

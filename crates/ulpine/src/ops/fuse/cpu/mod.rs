@@ -1,11 +1,13 @@
 //! Programs on the CPU: each step is a vectorised loop over few enough values to stay in the cache until the next one.
 
+mod chain;
 mod forest;
 mod lines;
 mod machine;
 mod script;
 mod sweep;
 mod tile;
+mod walk;
 
 use machine::Machine;
 pub(super) use script::Script;
@@ -19,9 +21,6 @@ use crate::expr::program::{Extent, Program};
 use crate::scratch::with_scratch;
 use crate::simd::LINE_BYTES;
 use crate::threads::Threads;
-
-/// Elements times a script's weight that are worth a thread.
-const GRAIN: usize = 1 << 18;
 
 pub(super) struct Interpreter<'a> {
     pub scalars: &'a [u64],
@@ -50,7 +49,7 @@ impl Engine for Interpreter<'_> {
 
     unsafe fn launch(&self, pass: &Pass, geometry: &Geometry, tile: &Tile) -> Result<()> {
         let (script, total) = (pass.script()?, tile.pieces());
-        let threads = Threads::for_work(total.min(tile.elements.saturating_mul(script.weight) / GRAIN), 1)?;
+        let threads = Threads::for_work(total.min(tile.grains), 1)?;
         let room = Machine::room(script, tile);
 
         with_scratch(threads.count() * room, |rooms: *mut u8| {

@@ -3,9 +3,10 @@
 //! A value that other phases need takes a *run*, which holds a whole piece. The loops of one phase are a *sweep*, and
 //! pass values to each other in *locals*, which hold one chunk of the piece.
 
-use super::lines::{Line, PHASES, Work, lines_of};
+use smallvec::SmallVec;
+
+use super::lines::{Apply, Line, PHASES, Work, lines_of};
 use crate::Result;
-use crate::expr::cpu::Loop;
 use crate::expr::program::{Action, Extent, Primitive, Program};
 
 pub(in crate::ops::fuse) struct Script {
@@ -16,8 +17,6 @@ pub(in crate::ops::fuse) struct Script {
     pub(super) tasks: [Vec<Task>; 2],
     pub(super) runs: usize,
     pub(super) locals: usize,
-    /// Roughly, the time that an element takes, in bytes moved between caches.
-    pub(super) weight: usize,
 }
 
 pub(super) enum Task {
@@ -32,15 +31,17 @@ pub(super) struct Sweep {
     pub calls: Vec<Call>,
     /// The lines whose values outlast the sweep, and their locals.
     pub outputs: Vec<(usize, usize)>,
+    /// For each local, whether a loop needs its values to be contiguous.
+    pub is_dense: Vec<bool>,
     pub widest: usize,
     pub locals: usize,
 }
 
 /// A loop, with the numbers of its locals.
 pub(super) struct Call {
-    pub run: Loop,
+    pub run: Apply,
     pub out: usize,
-    pub operands: [usize; 3],
+    pub operands: SmallVec<[usize; 4]>,
 }
 
 /// Hands out numbers, and again once they are given back.
@@ -65,11 +66,16 @@ impl Script {
     pub(in crate::ops::fuse) fn new(program: &Program) -> Result<Script> {
         let mut lines = lines_of(program)?;
         let last_phase = last_phases(&lines);
-        // A loop writes to the array itself if no other phase needs its values.
+        // A loop writes to the array itself if no other phase needs its values. A scan runs before the last
+        // loops, which might read what it overwrites, so it does that only if there are none.
+        let is_lone_scan = |line: &Line| {
+            matches!(line.work, Work::Fold(_)) && line.extent == Extent::Element && program.stores.len() == 1
+        };
         for copy in 0..lines.len() {
             if let (Some(_), &[source]) = (lines[copy].store, &lines[copy].operands[..])
                 && lines[source].store.is_none()
-                && [lines[source].phase, last_phase[source].unwrap_or(0)] == [lines[copy].phase; 2]
+                && ([lines[source].phase, last_phase[source].unwrap_or(0)] == [lines[copy].phase; 2]
+                    || is_lone_scan(&lines[source]))
             {
                 lines[source].store = lines[copy].store.take();
             }
@@ -98,7 +104,7 @@ impl Script {
                 tasks.extend(members.iter().copied().map(Task::Line));
             }
         }
-        Ok(Script { lines, run_of, tasks, runs: runs.count, locals, weight: weight_of(program) })
+        Ok(Script { lines, run_of, tasks, runs: runs.count, locals })
     }
 }
 
@@ -113,15 +119,19 @@ fn last_phases(lines: &[Line]) -> Vec<Option<usize>> {
     last
 }
 
-fn weight_of(program: &Program) -> usize {
+/// Roughly, the time that an element takes, in bytes moved between caches.
+pub(super) fn weight_of(program: &Program) -> usize {
     let weights = program.steps.iter().map(|step| match step.action {
         Action::Scan => 4 * step.dtype.size(),
+        Action::Reduce(_) | Action::Locate(_) => step.dtype.size(),
         _ if step.extent != Extent::Element => 0,
         Action::Load(_, stored) => stored.size(),
-        Action::Apply(Primitive::Portable(_) | Primitive::Library(_)) => 8 * step.dtype.size(),
+        Action::Apply(Primitive::Portable(_)) => 8 * step.dtype.size(),
+        Action::Apply(Primitive::Library(_)) => 12 * step.dtype.size(),
         _ => step.dtype.size(),
     });
-    weights.sum::<usize>().max(1)
+    let stores = program.stores.iter().filter(|store| store.extent == Extent::Element);
+    weights.chain(stores.map(|store| store.dtype.size())).sum::<usize>().max(1)
 }
 
 impl Sweep {
@@ -142,8 +152,7 @@ impl Sweep {
             let Line { work: Work::Apply(run), ref operands, .. } = lines[member] else { continue };
             // An array may stand in for an input's or an output's local, so those are never shared.
             let out = if is_kept(member) { locals.fresh() } else { locals.take() };
-            let local = |index: usize| operands.get(index).and_then(|&operand| local_of[operand]).unwrap_or(out);
-            calls.push(Call { run, out, operands: std::array::from_fn(local) });
+            calls.push(Call { run, out, operands: operands.iter().filter_map(|&operand| local_of[operand]).collect() });
             local_of[member] = Some(out);
             outputs.extend(is_kept(member).then_some((member, out)));
             for &operand in operands {
@@ -153,6 +162,10 @@ impl Sweep {
             }
         }
         let widest = members.iter().chain(&inputs).map(|&line| lines[line].width).max().unwrap_or(1);
-        Sweep { extent, inputs, calls, outputs, widest, locals: locals.count }
+        let mut is_dense = vec![false; locals.count];
+        for call in calls.iter().filter(|call| matches!(call.run, Apply::Loop(_))) {
+            call.operands.iter().chain([&call.out]).for_each(|&local| is_dense[local] = true);
+        }
+        Sweep { extent, inputs, calls, outputs, is_dense, widest, locals: locals.count }
     }
 }

@@ -1,14 +1,21 @@
 //! How a geometry is cut into pieces, and where those lie in its arrays.
 
+use super::script::weight_of;
 use crate::expr::program::{Action, Extent, Program};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
 
 /// Elements in a large piece, whose values still stay in the second-level cache.
 const LARGEST: usize = 1 << 16;
+/// Elements times a program's weight that are worth a thread.
+const GRAIN: usize = 1 << 19;
+/// Arrays of fewer elements are likely to be in some cache.
+const CACHED: usize = 1 << 22;
 /// From this many elements on, finding a piece's place costs less than copying it.
-const WORTH_A_PIECE: usize = 1 << 12;
+const WORTH_A_PIECE: usize = 1 << 10;
 /// Shorter rows are folded side by side, since each would leave most of a vector idle.
 const SHORT_ROW: usize = 8;
+/// Up to this many interleaved rows are taken apart, for the same reason.
+const FEW_ROWS: usize = 4;
 /// Rows that can be shared out among threads whole.
 const MANY_ROWS: usize = 8;
 /// Lines that a piece needs for an array to be transposed in registers.
@@ -43,6 +50,8 @@ pub(in crate::ops::fuse) struct Tile {
     /// No piece has rows on both sides of a multiple of this.
     period: usize,
     pub(super) elements: usize,
+    /// How many threads the work is worth.
+    pub(super) grains: usize,
     /// Whether neighbouring values in a piece belong to different rows.
     pub(super) across: bool,
     pub(super) has_folds: bool,
@@ -54,8 +63,11 @@ impl Tile {
     pub(super) fn choose(program: &Program, geometry: &Geometry) -> Tile {
         let counts = [ROWS, ALONG].map(|space| geometry.count(space));
         let (rows, length) = (counts[ROWS], counts[ALONG].max(1));
+        let is_woven = program.rounds > 0 && geometry.sizes[ROWS][0] <= FEW_ROWS && length >= 2 * SQUARE;
         let across = rows > 1
-            && (geometry.across || length == 1 || (program.rounds > 0 && length < SHORT_ROW && rows >= SQUARE));
+            && ((geometry.across && !is_woven)
+                || length == 1
+                || (program.rounds > 0 && length < SHORT_ROW && rows >= SQUARE));
         let (has_folds, is_reread) = (program.rounds > 0, program.rounds > 0 && !program.only_reduces());
         let [outer, inner] = if across { [ALONG, ROWS] } else { [ROWS, ALONG] };
         let transposes = counts[outer] > 1 && geometry.operands.iter().any(|operand| operand.is_denser(outer, inner));
@@ -69,21 +81,38 @@ impl Tile {
             true => most,
             false => most / 2,
         };
-        let is_periodic =
-            geometry.sizes[ROWS][0].saturating_mul(length) >= WORTH_A_PIECE && geometry.sizes[ROWS][0] >= SQUARE;
+        // A job that is barely worth sharing still needs several pieces for each thread.
+        let (elements, weight) = (rows * counts[ALONG], weight_of(program));
+        let grains = elements.saturating_mul(weight) / GRAIN;
+        let usual = if grains < 2 {
+            usual
+        } else {
+            usual.min((elements / 16).max(GRAIN / 4 / weight).max(1024).next_power_of_two())
+        };
+        let is_periodic = geometry.sizes[ROWS][0].saturating_mul(length) >= WORTH_A_PIECE
+            && (geometry.sizes[ROWS][0] >= SQUARE || across || is_woven);
         let period = if is_periodic { geometry.sizes[ROWS][0] } else { rows.max(1) };
         let limits = [period, length];
 
         let mut size = [0; 2];
         if !has_folds {
-            size[inner] = limits[inner].min(if transposes { (usual / limits[outer]).max(256) } else { usual });
+            size[inner] = limits[inner].min(if transposes { (usual / limits[outer]).max(512) } else { usual });
             size[outer] = usual / size[inner];
         } else if !across {
             // Cutting a row that is read again repeats the work before each fold, which costs more than a slower cache.
             let longest = if is_reread && rows >= MANY_ROWS { 4 * most } else { most };
             size[ALONG] = if length <= longest { length } else { usual };
             size[ROWS] = (usual / size[ALONG]).max(if transposes { SQUARE.min(most / size[ALONG]) } else { 1 });
-        } else if length <= most / if is_reread { 64 } else { 1024 } {
+        } else if length
+            <= most
+                / if is_reread {
+                    64
+                } else if elements < CACHED {
+                    256
+                } else {
+                    1024
+                }
+        {
             // Whole rows spare further passes, but short lines of a large array come from memory slowly.
             size = [(usual / length).max(64).next_multiple_of(SQUARE), length];
         } else {
@@ -91,7 +120,7 @@ impl Tile {
             size = [wide, 1 << (most / wide).ilog2()];
         }
         let size = [ROWS, ALONG].map(|space| size[space].clamp(1, limits[space]));
-        Tile { size, counts, period, elements: rows * counts[ALONG], across, has_folds, is_reread }
+        Tile { size, counts, period, elements, grains, across, has_folds, is_reread }
     }
 
     /// Pieces along each row.
@@ -147,52 +176,4 @@ impl Geometry {
             self.across = false;
         }
     }
-
-    /// The operand's offset at a position in `space`, and how many positions from there on are evenly spaced.
-    pub(super) fn stretch(&self, operand: &Operand, space: usize, position: usize) -> (i64, usize) {
-        let (sizes, strides) = (&self.sizes[space], &operand.strides[space]);
-        if self.is_linear(operand, space) {
-            return (position as i64 * strides[0], usize::MAX);
-        }
-        let offset = indices(sizes, position).zip(strides).map(|(index, stride)| index as i64 * stride).sum();
-        (offset, sizes[0] - position % sizes[0])
-    }
-
-    /// Calls `visit(offset, done, len)` for each evenly spaced stretch among `len` positions from `start`.
-    pub(super) fn stretches(
-        &self,
-        operand: &Operand,
-        space: usize,
-        start: usize,
-        len: usize,
-        mut visit: impl FnMut(i64, usize, usize),
-    ) {
-        if len == 0 {
-            return;
-        }
-        let (sizes, strides) = (&self.sizes[space][..], &operand.strides[space][..]);
-        let (mut offset, first) = self.stretch(operand, space, start);
-        if first >= len {
-            return visit(offset, 0, len);
-        }
-        let (mut place, mut done) = (indices(sizes, start).collect::<PerAxis<usize>>(), 0);
-        while done < len {
-            let stretch = (sizes[0] - place[0]).min(len - done);
-            visit(offset, done, stretch);
-            done += stretch;
-            offset -= std::mem::take(&mut place[0]) as i64 * strides[0];
-            for axis in 1..sizes.len() {
-                (place[axis], offset) = (place[axis] + 1, offset + strides[axis]);
-                if place[axis] < sizes[axis] {
-                    break;
-                }
-                offset -= std::mem::take(&mut place[axis]) as i64 * strides[axis];
-            }
-        }
-    }
-}
-
-/// The index along each axis, the fastest first.
-fn indices(sizes: &[usize], position: usize) -> impl Iterator<Item = usize> {
-    sizes.iter().scan(position, |rest, size| Some(std::mem::replace(rest, *rest / size) % size))
 }

@@ -5,10 +5,12 @@ mod scan;
 mod search;
 #[cfg(test)]
 mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use fearless_simd::prelude::*;
-use reduce::{Widened, reduce};
-use scan::scan;
+use reduce::{Squared, Widened, reduce};
+use scan::{scan, scan_integers};
 use search::search;
 
 use crate::expr::program::Primitive;
@@ -82,6 +84,10 @@ fn xor_floats<S: Simd, V: SimdFloat<S>>(a: V, b: V) -> V {
 /// Each choice takes its second operand on a tie or a NaN, so their union has any NaN and any minus sign.
 #[inline(always)]
 fn least_float<S: Simd, V: SimdFloat<S>>(a: V, b: V) -> V {
+    // These have a minimum that either is that choice or already does all of it.
+    if cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        return V::from_bits(a.min(b).to_bits() | b.min(a).to_bits());
+    }
     V::from_bits(a.simd_lt(b).select(a, b).to_bits() | b.simd_lt(a).select(b, a).to_bits())
 }
 
@@ -131,24 +137,40 @@ impl Fold {
         Some(Fold { run, flip })
     }
 
-    pub(super) fn scan(dtype: DType) -> Option<Fold> {
+    /// The sum of each value's squared distance from its row's centre.
+    pub(super) fn sum_of_squares(dtype: DType) -> Option<Fold> {
         let run = match dtype {
-            DType::F32 => scan::<f32>,
-            DType::F64 => scan::<f64>,
-            DType::I64 | DType::U64 => scan::<u64>,
+            DType::F32 => reduce::<f32, Squared<f32>, true>,
+            DType::F64 => reduce::<f64, Squared<f64>, true>,
+            DType::F16 => reduce::<f32, Squared<Widened<f16>>, true>,
+            DType::BF16 => reduce::<f32, Squared<Widened<bf16>>, true>,
             _ => return None,
         };
         Some(Fold { run, flip: 0 })
     }
 
-    /// Writes each row's total to the start of `out`; or, as a scan, each value's start plus the values before it.
+    /// Each result is its row's start plus the values before it, and then plus its own value if `is_inclusive`.
+    pub(super) fn scan(dtype: DType, is_inclusive: bool) -> Option<Fold> {
+        let run = match (dtype, is_inclusive) {
+            (DType::F32, false) => scan::<f32, false>,
+            (DType::F32, true) => scan::<f32, true>,
+            (DType::F64, false) => scan::<f64, false>,
+            (DType::F64, true) => scan::<f64, true>,
+            (DType::I64 | DType::U64, false) => scan_integers::<false>,
+            (DType::I64 | DType::U64, true) => scan_integers::<true>,
+            _ => return None,
+        };
+        Some(Fold { run, flip: 0 })
+    }
+
+    /// Writes each row's total to the start of `out`, or a scan's results to its contiguous lines.
     ///
     /// # Safety
-    /// The forest holds values of this type. `out` is apart from it, and has room for the results and a vector more. A
-    /// scan has `starts`, whose first stride is that of rows.
-    pub(super) unsafe fn run(&self, forest: &Forest, out: Grid, starts: Option<Grid>) {
+    /// The forest holds values of this type. Totals go apart from it, and have room for a vector more. A scan's results
+    /// may replace its values. `per_row` has a scan's starts, with the stride of rows first, or contiguous centres.
+    pub(super) unsafe fn run(&self, forest: &Forest, out: Grid, per_row: Option<Grid>) {
         // SAFETY: the caller's promise.
-        unsafe { (self.run)(forest, self.flip, out, starts) }
+        unsafe { (self.run)(forest, self.flip, out, per_row) }
     }
 }
 

@@ -8,17 +8,22 @@ use fearless_simd::prelude::*;
 
 use super::{Forest, Lane, low_bits};
 use crate::ops::copy::Grid;
-use crate::simd::{Half, load_first, on_level, prefetch, store, store_first, widen_halves};
+use crate::simd::{Half, LINE_BYTES, load_first, load_halves, on_level, prefetch, store, store_first};
 
 /// Vectors that are combined in registers.
 const GROUP: usize = 8;
 /// Rows whose last levels are combined together: a multiple of any vector's lanes.
 const BATCH: usize = 64;
+/// A long row is reduced in subtrees of this many leaves, so that their upper levels stay in the nearest cache.
+const STRETCH: usize = 1 << 13;
+const MOST_STRETCHES: usize = 32;
 /// How far ahead lines are fetched where several are read side by side.
 const AHEAD_BYTES: usize = 2048;
 
 /// A type whose values are read into lanes of `T`.
 pub(super) trait Leaf<T: Lane>: Copy {
+    const IS_SQUARED: bool = false;
+
     /// # Safety
     /// `count` values, or a vector's worth if that is fewer, are readable at `from`. Other lanes are zero.
     unsafe fn load<S: Simd>(simd: S, from: *const Self, count: usize) -> T::Vector<S>;
@@ -40,17 +45,23 @@ pub(super) struct Widened<H>(H);
 impl<H: Half> Leaf<f32> for Widened<H> {
     #[inline(always)]
     unsafe fn load<S: Simd>(simd: S, from: *const Self, count: usize) -> S::f32s {
-        let (mut wide, lanes) = (S::f32s::splat(simd, 0.0), <S::f32s as SimdBase<S>>::LEN);
-        // SAFETY: the caller's promise, and a vector of 16-bit lanes has more of them.
-        unsafe {
-            if count >= lanes {
-                widen_halves::<S, H>(simd, from.cast(), wide.as_mut_slice().as_mut_ptr(), lanes);
-            } else {
-                let few: S::u16s = load_first(simd, from.cast(), count);
-                widen_halves::<S, H>(simd, few.as_slice().as_ptr().cast(), wide.as_mut_slice().as_mut_ptr(), lanes);
-            }
-        }
-        wide
+        // SAFETY: the caller's promise, and `Self` is only an `H`.
+        unsafe { load_halves(simd, from.cast::<H>(), count) }
+    }
+}
+
+/// A value that stands for its squared distance from its row's centre.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct Squared<E>(E);
+
+impl<T: Lane, E: Leaf<T>> Leaf<T> for Squared<E> {
+    const IS_SQUARED: bool = true;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const Self, count: usize) -> T::Vector<S> {
+        // SAFETY: the caller's promise, and `Self` is only an `E`.
+        unsafe { E::load(simd, from.cast(), count) }
     }
 }
 
@@ -60,17 +71,56 @@ struct Reducer<S: Simd, T: Lane, const SUM: bool> {
     simd: S,
     flip: T::Vector<S>,
     identity: T::Vector<S>,
+    /// Each row's centre, for [`Squared`] leaves.
+    centres: *const T,
+    /// Those of the lanes at hand.
+    centre: T::Vector<S>,
 }
 
+/// # Safety
+/// As for [`Fold::run`](super::Fold::run).
 pub(super) unsafe fn reduce<T: Lane, E: Leaf<T>, const SUM: bool>(
     forest: &Forest,
     flip: u64,
     out: Grid,
-    _: Option<Grid>,
+    centres: Option<Grid>,
 ) {
+    let (out, [rows, len]) = (out.pointer.cast::<T>(), forest.size);
+    let centres = centres.map_or(std::ptr::null(), |centres| centres.pointer.cast_const().cast::<T>());
+    if forest.across || len <= 2 * STRETCH {
+        // SAFETY: the caller's promise.
+        return unsafe { by_levels::<T, E, SUM>(forest, flip, out, centres) };
+    }
+    let stretch = STRETCH.max(len.next_power_of_two() / MOST_STRETCHES);
+    let (whole, mut totals) = (len / stretch, [T::NOTHING; MOST_STRETCHES + BATCH]);
+    for row in 0..rows {
+        let part = |pointer: *mut u8, size| Forest { values: Grid::row_major(pointer, stretch), size, ..*forest };
+        let (leaves, totals) = (|at: usize| forest.values.at(size_of::<E>(), [row, at]), totals.as_mut_ptr());
+        // SAFETY: the stretches lie in the row, each has the row's centre, and a vector fits behind their totals. What is
+        // stored past a row's own total is overwritten by the next.
+        unsafe {
+            let centres = [if E::IS_SQUARED { centres.add(row).read() } else { T::NOTHING }; MOST_STRETCHES];
+            by_levels::<T, E, SUM>(&part(leaves(0), [whole, stretch]), flip, totals, centres.as_ptr());
+            if len % stretch > 0 {
+                let last = part(leaves(whole * stretch), [1, len % stretch]);
+                by_levels::<T, E, SUM>(&last, flip, totals.add(whole), centres.as_ptr());
+            }
+            by_levels::<T, T, SUM>(
+                &part(totals.cast(), [1, len.div_ceil(stretch)]),
+                flip,
+                out.add(row),
+                centres.as_ptr(),
+            );
+        }
+    }
+}
+
+/// [`reduce`], with the whole of one level done before the next.
+#[inline(never)]
+unsafe fn by_levels<T: Lane, E: Leaf<T>, const SUM: bool>(forest: &Forest, flip: u64, out: *mut T, centres: *const T) {
     // SAFETY: the contract of `Fold::run`.
     on_level!(forest.level, simd => unsafe {
-        let (reducer, out) = (Reducer::<_, T, SUM>::new(simd, flip), out.pointer.cast());
+        let reducer = Reducer::<_, T, SUM>::new(simd, flip, centres);
         if forest.across { reducer.across::<E>(forest, out) } else { reducer.along::<E>(forest, out) }
     })
 }
@@ -79,14 +129,35 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
     const LANES: usize = <T::Vector<S>>::LEN;
 
     #[inline(always)]
-    fn new(simd: S, flip: u64) -> Self {
+    fn new(simd: S, flip: u64, centres: *const T) -> Self {
         let identity = T::Vector::<S>::splat(simd, if SUM { T::NOTHING } else { T::GREATEST });
-        Self { simd, flip: T::Vector::<S>::splat(simd, T::of_bits(flip)), identity }
+        Self { simd, flip: T::Vector::<S>::splat(simd, T::of_bits(flip)), identity, centres, centre: identity }
     }
 
     #[inline(always)]
     fn flipped(self, values: T::Vector<S>) -> T::Vector<S> {
         if SUM { values } else { T::xor(values, self.flip) }
+    }
+
+    /// The nodes that loaded `values` stand for.
+    #[inline(always)]
+    fn nodes<E: Leaf<T>>(self, values: T::Vector<S>) -> T::Vector<S> {
+        if E::IS_SQUARED { (values - self.centre) * (values - self.centre) } else { self.flipped(values) }
+    }
+
+    /// Readies itself for leaves of the `count` rows from `row` on, or of that row in every lane if it is `None`.
+    #[inline(always)]
+    unsafe fn centred<E: Leaf<T>>(mut self, row: usize, count: Option<usize>) -> Self {
+        if E::IS_SQUARED {
+            // SAFETY: the caller's rows are the forest's, each of which has a centre.
+            self.centre = unsafe {
+                match count {
+                    Some(count) => load_first(self.simd, self.centres.add(row), count),
+                    None => T::Vector::<S>::splat(self.simd, self.centres.add(row).read()),
+                }
+            };
+        }
+        self
     }
 
     #[inline(always)]
@@ -95,14 +166,14 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         let values = unsafe { E::load(self.simd, from, Self::LANES) };
         // The processor prefetches twice as fast from memory if loads stay in the order of their addresses.
         compiler_fence(Ordering::SeqCst);
-        self.flipped(values)
+        self.nodes::<E>(values)
     }
 
     /// `count` values, or as many as fit, padded with the identity.
     #[inline(always)]
     unsafe fn load_first<E: Leaf<T>>(self, from: *const E, count: usize) -> T::Vector<S> {
         // SAFETY: the caller vouches for them.
-        let values = self.flipped(unsafe { E::load(self.simd, from, count) });
+        let values = self.nodes::<E>(unsafe { E::load(self.simd, from, count) });
         first_lanes::<S, T>(self.simd, count).select(values, self.identity)
     }
 
@@ -118,33 +189,49 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         self.combine(even, odd)
     }
 
-    /// [`pair`](Self::pair) if the order shows and the nodes lie `ALONG` one row; else no shuffle is needed.
+    /// [`pair`](Self::pair) if the order shows; else no shuffle is needed.
     #[inline(always)]
-    fn join<const ALONG: bool>(self, a: T::Vector<S>, b: T::Vector<S>) -> T::Vector<S> {
-        if ALONG && SUM && T::IS_FLOAT { self.pair(a, b) } else { self.combine(a, b) }
+    fn join(self, a: T::Vector<S>, b: T::Vector<S>) -> T::Vector<S> {
+        if SUM && T::IS_FLOAT { self.pair(a, b) } else { self.combine(a, b) }
     }
 
-    /// The tree over the first `count` nodes of a group, which is at least one. It is only as tall as they need, unless
-    /// it must be `whole` because it has siblings.
+    /// Three levels of one row's tree.
     #[inline(always)]
-    fn group<const ALONG: bool>(self, count: usize, whole: bool, node: impl Fn(usize) -> T::Vector<S>) -> T::Vector<S> {
+    fn eight(self, nodes: [T::Vector<S>; GROUP]) -> T::Vector<S> {
+        #[cfg(target_arch = "x86_64")]
+        if SUM && T::IS_FLOAT && self.simd.level().as_avx2().is_some() {
+            use std::mem::transmute_copy as cast;
+
+            use super::x86;
+            // SAFETY: each arm casts between vectors of one size, which is 64 bytes only on the level that has AVX-512.
+            unsafe {
+                match (size_of::<T>(), size_of::<T::Vector<S>>()) {
+                    (4, 32) => return cast(&x86::singles_256(cast(&nodes))),
+                    (4, 64) => return cast(&x86::singles_512(cast(&nodes))),
+                    (8, 32) => {
+                        let [left, right] = cast::<_, [_; 2]>(&nodes);
+                        return self.pair(cast(&x86::doubles_256(left)), cast(&x86::doubles_256(right)));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        let [a, b, c, d, e, f, g, h] = nodes;
+        self.join(self.join(self.join(a, b), self.join(c, d)), self.join(self.join(e, f), self.join(g, h)))
+    }
+
+    /// Each lane's tree over the first `count` nodes of a group.
+    #[inline(always)]
+    fn by_lane(self, count: usize, node: impl Fn(usize) -> T::Vector<S>) -> T::Vector<S> {
         macro_rules! two {
             ($first:literal) => {
                 match count {
                     ..=$first => self.identity,
-                    _ => self
-                        .join::<ALONG>(node($first), if count > $first + 1 { node($first + 1) } else { self.identity }),
+                    _ => self.combine(node($first), if count > $first + 1 { node($first + 1) } else { self.identity }),
                 }
             };
         }
-        match count {
-            ..=1 if !whole => node(0),
-            ..=2 if !whole => two!(0),
-            _ => {
-                let left = self.join::<ALONG>(two!(0), two!(2));
-                if count <= 4 && !whole { left } else { self.join::<ALONG>(left, self.join::<ALONG>(two!(4), two!(6))) }
-            }
-        }
+        self.combine(self.combine(two!(0), two!(2)), self.combine(two!(4), two!(6)))
     }
 
     /// Some levels of a row's tree. Gives the level that is one vector, or else how many nodes it has written to `scratch`.
@@ -156,30 +243,43 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         scratch: *mut T,
     ) -> ControlFlow<T::Vector<S>, usize> {
         let span = GROUP * Self::LANES;
-        let (groups, rest) = (len / span, len % span);
+        let groups = if len > span { len / span } else { 0 };
+        let rest = len - groups * span;
         // SAFETY: the nodes are read within `len`, and if they are the scratch it is written behind where it is read.
         unsafe {
             for group in 0..groups {
                 let first = nodes.add(group * span);
-                let total = self.group::<true>(
-                    GROUP,
-                    true,
-                    #[inline(always)]
-                    |node| self.load(first.add(node * Self::LANES)),
-                );
+                macro_rules! loaded {
+                    ($($node:literal)*) => { [$(self.load(first.add($node * Self::LANES))),*] };
+                }
+                let total = self.eight(loaded!(0 1 2 3 4 5 6 7));
                 store(self.flipped(total), scratch.add(group * Self::LANES));
             }
             if rest > 0 || groups == 0 {
                 let (first, full) = (nodes.add(groups * span), rest / Self::LANES);
-                let last = self.load_first(first.add(full * Self::LANES), rest % Self::LANES);
-                let total = self.group::<true>(
-                    rest.div_ceil(Self::LANES),
-                    groups > 0,
-                    #[inline(always)]
-                    |node| {
-                        if node < full { self.load(first.add(node * Self::LANES)) } else { last }
-                    },
-                );
+                let last = match rest % Self::LANES {
+                    0 => self.identity,
+                    count => self.load_first(first.add(full * Self::LANES), count),
+                };
+                let mut group = [self.identity; GROUP];
+                'filled: {
+                    macro_rules! fill {
+                        ($($node:literal)*) => {$(
+                            if full == $node {
+                                group[$node] = last;
+                                break 'filled;
+                            }
+                            group[$node] = self.load(first.add($node * Self::LANES));
+                        )*};
+                    }
+                    fill!(0 1 2 3 4 5 6 7);
+                }
+                // With no siblings, a tree is only as tall as it must be.
+                let total = match len.div_ceil(Self::LANES) {
+                    ..=1 => group[0],
+                    2 => self.join(group[0], group[1]),
+                    _ => self.eight(group),
+                };
                 if groups == 0 {
                     return ControlFlow::Break(total);
                 }
@@ -190,8 +290,8 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
     }
 
     /// Whether leaves need code of their own. Otherwise they are the first nodes that the loop over levels takes.
-    const fn widens<E>() -> bool {
-        size_of::<E>() < size_of::<T>()
+    const fn converts<E: Leaf<T>>() -> bool {
+        E::IS_SQUARED || size_of::<E>() < size_of::<T>()
     }
 
     #[inline(always)]
@@ -204,8 +304,10 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
             unsafe {
                 for (row, top) in tops[..count].iter_mut().enumerate() {
                     let (leaves, scratch) = (forest.line::<E>(first + row), forest.scratch.cast::<T>());
-                    let (mut nodes, mut level) = match Self::widens::<E>() {
-                        true => (scratch.cast_const(), self.climb(leaves, len, scratch)),
+                    let (mut nodes, mut level) = match Self::converts::<E>() {
+                        true => {
+                            (scratch.cast_const(), self.centred::<E>(first + row, None).climb(leaves, len, scratch))
+                        }
                         false => (leaves.cast(), ControlFlow::Continue(len)),
                     };
                     top.write(loop {
@@ -254,24 +356,34 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
             // SAFETY: the caller's promise, and if the nodes are the scratch it is written behind where it is read.
             unsafe {
                 let to = if groups == 1 { out } else { scratch.add(group * rows) };
-                for row in (0..full / Self::LANES).map(|vector| vector * Self::LANES) {
-                    let total = self.group::<false>(
-                        count,
-                        true,
-                        #[inline(always)]
-                        |node| {
-                            prefetch(at(node, row).wrapping_byte_offset(ahead));
-                            self.load(at(node, row))
-                        },
-                    );
-                    store(self.flipped(total), to.add(row));
+                macro_rules! whole_vectors {
+                    ($count:expr) => {
+                        for row in (0..full / Self::LANES).map(|vector| vector * Self::LANES) {
+                            if (row * size_of::<E>()).is_multiple_of(LINE_BYTES) {
+                                (0..$count).for_each(|node| prefetch(at(node, row).wrapping_byte_offset(ahead)));
+                            }
+                            let centred = self.centred::<E>(row, Some(Self::LANES));
+                            let total = self.by_lane(
+                                $count,
+                                #[inline(always)]
+                                |node| centred.load(at(node, row)),
+                            );
+                            store(self.flipped(total), to.add(row));
+                        }
+                    };
+                }
+                // A constant count leaves the loop with no choices to make.
+                if count >= GROUP {
+                    whole_vectors!(GROUP)
+                } else {
+                    whole_vectors!(count)
                 }
                 if full < rows {
-                    let total = self.group::<false>(
+                    let centred = self.centred::<E>(full, Some(rows - full));
+                    let total = self.by_lane(
                         count,
-                        true,
                         #[inline(always)]
-                        |node| self.flipped(E::load(self.simd, at(node, full), rows - full)),
+                        |node| centred.nodes::<E>(E::load(self.simd, at(node, full), rows - full)),
                     );
                     store_first(self.flipped(total), to.add(full), rows - full);
                 }
@@ -287,7 +399,7 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         let above = |groups: usize| (groups > 1).then_some((scratch.cast_const(), rows as isize, groups));
         // SAFETY: the caller's promise.
         unsafe {
-            let mut level = match Self::widens::<E>() {
+            let mut level = match Self::converts::<E>() {
                 true => above(self.merge(leaves, pitch, forest.size, [out, scratch])),
                 false => Some((leaves.cast(), pitch, lines)),
             };

@@ -6,17 +6,40 @@ use fearless_simd::prelude::*;
 
 use super::{Forest, Lane};
 use crate::ops::copy::Grid;
-use crate::simd::{LINE_BYTES, load_first, on_level, prefetch, store, store_first};
+use crate::simd::{LINE_BYTES, load_first, on_level, prefetch, store_first};
 
 /// More levels than a piece's tree has.
 const LEVELS: usize = 24;
 
-pub(super) unsafe fn scan<T: Lane>(forest: &Forest, _: u64, out: Grid, starts: Option<Grid>) {
+pub(super) unsafe fn scan<T: Lane, const INCLUSIVE: bool>(forest: &Forest, _: u64, out: Grid, starts: Option<Grid>) {
     let Some(starts) = starts else { return };
     // SAFETY: the contract of `Fold::run`.
     on_level!(forest.level, simd => unsafe {
-        if forest.across { scan_across::<_, T>(simd, forest, out, starts) } else { scan_along::<_, T>(simd, forest, out, starts) }
+        match forest.across {
+            true => scan_across::<_, T, INCLUSIVE>(simd, forest, out, starts),
+            false => scan_along::<_, T, INCLUSIVE>(simd, forest, out, starts),
+        }
     })
+}
+
+/// Integers have the same sum in any order, so a row needs no tree.
+pub(super) unsafe fn scan_integers<const INCLUSIVE: bool>(forest: &Forest, _: u64, out: Grid, starts: Option<Grid>) {
+    let Some(starts) = starts else { return };
+    // SAFETY: the contract of `Fold::run`, and each value is read before its place is written.
+    unsafe {
+        if forest.across {
+            return on_level!(forest.level, simd => scan_across::<_, u64, INCLUSIVE>(simd, forest, out, starts));
+        }
+        for row in 0..forest.size[0] {
+            let (from, to) = (forest.line::<u64>(row), out.at(size_of::<u64>(), [row, 0]).cast::<u64>());
+            let mut sum = starts.at(size_of::<u64>(), [row, 0]).cast::<u64>().read();
+            for at in 0..forest.size[1] {
+                let next = sum.wrapping_add(from.add(at).read());
+                to.add(at).write(if INCLUSIVE { next } else { sum });
+                sum = next;
+            }
+        }
+    }
 }
 
 /// The start and the total of each finished subtree that has no right sibling yet, by its level.
@@ -59,11 +82,11 @@ fn scan_vector<S: Simd, V: SimdBase<S>>(simd: S, values: V, start: V) -> [V; 2] 
 }
 
 #[inline(always)]
-unsafe fn scan_along<S: Simd, T: Lane>(simd: S, forest: &Forest, out: Grid, starts: Grid) {
+unsafe fn scan_along<S: Simd, T: Lane, const INCLUSIVE: bool>(simd: S, forest: &Forest, out: Grid, starts: Grid) {
     let ([rows, len], lanes) = (forest.size, <T::Vector<S>>::LEN);
     let mut open = [const { MaybeUninit::uninit() }; LEVELS];
     for row in 0..rows {
-        // SAFETY: the caller's promise. A vector that is stored past a row's end is overwritten by the next row.
+        // SAFETY: the caller's promise. No lane past a row's end is touched, and each is read before it is written.
         unsafe {
             let (from, to) = (forest.line::<T>(row), out.at(size_of::<T>(), [row, 0]).cast::<T>());
             let mut start = T::Vector::<S>::splat(simd, starts.at(size_of::<T>(), [row, 0]).cast::<T>().read());
@@ -72,8 +95,9 @@ unsafe fn scan_along<S: Simd, T: Lane>(simd: S, forest: &Forest, out: Grid, star
                 macro_rules! total_of {
                     ($vector:literal from $start:expr) => {{
                         let at = (4 * group + $vector) * lanes;
-                        let [before, total] = scan_vector(simd, load_first(simd, from.add(at), len - at), $start);
-                        store(before, to.add(at));
+                        let values = load_first(simd, from.add(at), len - at);
+                        let [before, total] = scan_vector(simd, values, $start);
+                        store_first(if INCLUSIVE { before + values } else { before }, to.add(at), len - at);
                         if at + lanes >= len {
                             break;
                         }
@@ -91,11 +115,11 @@ unsafe fn scan_along<S: Simd, T: Lane>(simd: S, forest: &Forest, out: Grid, star
 }
 
 #[inline(always)]
-unsafe fn scan_across<S: Simd, T: Lane>(simd: S, forest: &Forest, out: Grid, starts: Grid) {
+unsafe fn scan_across<S: Simd, T: Lane, const INCLUSIVE: bool>(simd: S, forest: &Forest, out: Grid, starts: Grid) {
     let ([lines, rows], lanes) = (forest.size, <T::Vector<S>>::LEN);
     let mut open = [const { MaybeUninit::uninit() }; LEVELS];
     for row in (0..rows.div_ceil(lanes)).map(|vector| vector * lanes) {
-        // SAFETY: the caller's promise; no lane past the last row is touched.
+        // SAFETY: the caller's promise; no lane past the last row is touched, and each is read before it is written.
         unsafe {
             let mut start = T::Vector::<S>::from_fn(
                 simd,
@@ -106,12 +130,14 @@ unsafe fn scan_across<S: Simd, T: Lane>(simd: S, forest: &Forest, out: Grid, sta
                 let [left, right] = [2 * pair, 2 * pair + 1].map(|line| forest.line::<T>(line).wrapping_add(row));
                 let [to_left, to_right] =
                     [2 * pair, 2 * pair + 1].map(|line| out.at(size_of::<T>(), [line, row]).cast());
-                store_first(start, to_left, rows - row);
+                prefetch(left.wrapping_byte_add(2 * LINE_BYTES));
+                let left: T::Vector<S> = load_first(simd, left, rows - row);
+                store_first(if INCLUSIVE { start + left } else { start }, to_left, rows - row);
                 if 2 * pair + 1 < lines {
-                    [left, right].into_iter().for_each(|values| prefetch(values.wrapping_byte_add(2 * LINE_BYTES)));
-                    let left: T::Vector<S> = load_first(simd, left, rows - row);
-                    store_first(start + left, to_right, rows - row);
-                    let total = left + load_first::<S, T::Vector<S>>(simd, right, rows - row);
+                    prefetch(right.wrapping_byte_add(2 * LINE_BYTES));
+                    let right: T::Vector<S> = load_first(simd, right, rows - row);
+                    store_first(if INCLUSIVE { start + left + right } else { start + left }, to_right, rows - row);
+                    let total = left + right;
                     start = next_start(&mut open, pair, [start, total]);
                 }
             }

@@ -7,7 +7,8 @@ use crate::simd::levels;
 fn each_forest<T: Copy + Default>(value: fn(&mut fastrand::Rng) -> T, check: impl Fn(&Forest, &[Vec<T>], *mut u8)) {
     for (seed, level) in (0..300).zip(levels().into_iter().cycle()) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let size = [[1, 5, 70][random.usize(..3)], [4, 70, 1200][random.usize(..3)]].map(|most| random.usize(1..=most));
+        let most = [[1, 5, 70][random.usize(..3)], [4, 70, 1200][random.usize(..3)]];
+        let size = if seed % 25 == 0 { [2, 50_000] } else { most }.map(|most| random.usize(1..=most));
         let (pitch, across) = (size[1] + random.usize(..3), random.bool());
         let mut values: Vec<T> = (0..size[0] * pitch).map(|_| value(&mut random)).collect();
         let [rows, leaves] = if across { [(size[1], 1), (size[0], pitch)] } else { [(size[0], pitch), (size[1], 1)] };
@@ -41,16 +42,27 @@ fn sums_and_scans_follow_the_tree() {
             unsafe { Fold::reduction(Primitive::Add, DType::F32).unwrap().run(forest, out, None) };
             rows.iter().enumerate().for_each(|(number, row)| assert_eq!(found([0, number]), tree(row)));
 
+            let mut centres: Vec<f32> = rows.iter().map(|row| row[0] / 3.0).collect();
+            let per_row = Grid { pointer: centres.as_mut_ptr().cast(), strides: [1, 0] };
+            // SAFETY: as above, and each row has a centre.
+            unsafe { Fold::sum_of_squares(DType::F32).unwrap().run(forest, out, Some(per_row)) };
+            for (number, (row, centre)) in rows.iter().zip(&centres).enumerate() {
+                let squares: Vec<_> = row.iter().map(|x| (x - centre) * (x - centre)).collect();
+                assert_eq!(found([0, number]), tree(&squares));
+            }
+
             let starts = Grid { pointer: (&raw mut start).cast(), strides: [0, 0] };
-            // SAFETY: as above.
-            unsafe { Fold::scan(DType::F32).unwrap().run(forest, out, Some(starts)) };
-            for (number, row) in rows.iter().enumerate() {
-                for leaf in (0..row.len()).step_by(1 + row.len() / 40) {
-                    let subtrees = (0..12).rev().filter(|level| leaf >> level & 1 == 1);
-                    let subtrees =
-                        subtrees.map(|level| tree(&row[leaf >> level << level ^ 1 << level..][..1 << level]));
-                    let expected = subtrees.fold(start, |sum, subtree| sum + subtree);
-                    assert_eq!(found(if forest.across { [leaf, number] } else { [number, leaf] }), expected);
+            for is_inclusive in [false, true] {
+                // SAFETY: as above, and the rows share one start.
+                unsafe { Fold::scan(DType::F32, is_inclusive).unwrap().run(forest, out, Some(starts)) };
+                for (number, row) in rows.iter().enumerate() {
+                    for leaf in (0..row.len()).step_by(1 + row.len() / 40) {
+                        let subtrees = (0..16).rev().filter(|level| leaf >> level & 1 == 1);
+                        let subtrees =
+                            subtrees.map(|level| tree(&row[leaf >> level << level ^ 1 << level..][..1 << level]));
+                        let expected = subtrees.chain(is_inclusive.then_some(row[leaf])).fold(start, |sum, x| sum + x);
+                        assert_eq!(found(if forest.across { [leaf, number] } else { [number, leaf] }), expected);
+                    }
                 }
             }
         },

@@ -1,0 +1,404 @@
+//! Several steps of float arithmetic in one loop, each on the result of the last.
+//!
+//! A block of vectors stays in registers from the first step to the last, so that choosing a step costs little. Operands
+//! are read where they lie, whether they are broadcast or 16 bits wide. Every step rounds, as a loop of its own would.
+
+#[cfg(test)]
+mod tests;
+
+use std::mem::MaybeUninit;
+
+use fearless_simd::prelude::*;
+
+use crate::expr::program::Primitive;
+use crate::ops::copy::Grid;
+use crate::simd::{Half, LINE_BYTES, Level, load_first, load_halves, on_level, prefetch, store_first, store_halves};
+use crate::{DType, bf16, f16};
+
+const MOST_LINKS: usize = 8;
+/// Vectors in a block.
+const BLOCK: usize = 8;
+/// Blocks in a line from which aligning its stores repays a block of its own.
+const LONG_LINE: usize = 12;
+
+/// Evaluates `$body` for each vector of a block. Constant indices keep the block in registers.
+macro_rules! unrolled {
+    (|$vector:ident| $body:expr) => { unrolled!(@each $vector, $body, 0 1 2 3 4 5 6 7) };
+    (@each $vector:ident, $body:expr, $($number:literal)*) => { [$({ let $vector: usize = $number; $body }),*] };
+}
+
+/// What a link does to the result so far.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Operation {
+    Take,
+    Add,
+    Subtract,
+    SubtractFrom,
+    Multiply,
+    Divide,
+    DivideInto,
+    /// It ignores its operand.
+    Square,
+}
+
+impl Operation {
+    /// `primitive`, with the result so far on the left, and with that on the right.
+    pub(super) fn of(primitive: Primitive) -> Option<[Operation; 2]> {
+        Some(match primitive {
+            Primitive::Add => [Self::Add; 2],
+            Primitive::Sub => [Self::Subtract, Self::SubtractFrom],
+            Primitive::Mul => [Self::Multiply; 2],
+            Primitive::Div => [Self::Divide, Self::DivideInto],
+            _ => return None,
+        })
+    }
+
+    #[inline(always)]
+    fn apply<S: Simd, V: SimdFloat<S>>(self, results: [V; BLOCK], operands: [V; BLOCK]) -> [V; BLOCK] {
+        match self {
+            Self::Take => operands,
+            Self::Add => unrolled!(|i| results[i] + operands[i]),
+            Self::Subtract => unrolled!(|i| results[i] - operands[i]),
+            Self::SubtractFrom => unrolled!(|i| operands[i] - results[i]),
+            Self::Multiply => unrolled!(|i| results[i] * operands[i]),
+            Self::Divide => unrolled!(|i| results[i] / operands[i]),
+            Self::DivideInto => unrolled!(|i| operands[i] / results[i]),
+            Self::Square => unrolled!(|i| results[i] * results[i]),
+        }
+    }
+
+    /// One number for the operation and its kind of operand, so that a single jump chooses both.
+    const fn code(self, is_broadcast: bool) -> u8 {
+        2 * self as u8 + is_broadcast as u8
+    }
+}
+
+/// Each link has one operand, which is of the computed type or, where that is float32, a 16-bit float.
+#[derive(Clone, Copy)]
+pub(super) struct Chain {
+    links: [(Operation, DType); MOST_LINKS],
+    len: u8,
+    pub result: DType,
+}
+
+/// Where values are, and how many bytes ahead of them to prefetch, or 0.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub grid: Grid,
+    pub ahead: isize,
+}
+
+impl Chain {
+    pub(super) fn new(first: DType, result: DType) -> Chain {
+        Chain { links: [(Operation::Take, first); MOST_LINKS], len: 1, result }
+    }
+
+    /// Each link's operation, and its operand's type.
+    pub(super) fn links(&self) -> &[(Operation, DType)] {
+        &self.links[..self.len.into()]
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        usize::from(self.len) < MOST_LINKS
+    }
+
+    pub(super) fn push(&mut self, operation: Operation, operand: DType) {
+        self.links[usize::from(self.len)] = (operation, operand);
+        self.len += 1;
+    }
+
+    /// # Safety
+    /// `operand` gives each link's place. All places are valid for `size` values of their types. Within a line of
+    /// several, `out` has a stride of 1 and the others 0 or 1. `out` overlaps no operand, except element for element.
+    pub(super) unsafe fn run(&self, level: Level, operand: impl Fn(usize) -> Place, out: Place, size: [usize; 2]) {
+        let mut links = [const { MaybeUninit::uninit() }; MOST_LINKS];
+        let (mut far, mut is_in_place) = (0, false);
+        for (index, &(operation, dtype)) in self.links().iter().enumerate() {
+            let stream = Stream::new(operand(index), dtype);
+            let code = operation.code(stream.strides[1] == 0);
+            links[index].write(Link { operation, code, stream });
+            far |= u8::from(stream.ahead != 0 && operation != Operation::Square) << index;
+            is_in_place |= stream.pointer == out.grid.pointer;
+        }
+        // SAFETY: the loop above has written that many links; the rest is the caller's promise.
+        unsafe {
+            let links = links[..self.len.into()].assume_init_ref();
+            Job { links, form: Form::of(links), far, out: Stream::new(out, self.result), size, is_in_place }.run(level);
+        }
+    }
+}
+
+struct Link {
+    operation: Operation,
+    code: u8,
+    stream: Stream,
+}
+
+/// The kinds of chain, each with code of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    /// `(x - mean) * scale * weight + bias`, which is common and long enough to be written out.
+    LayerNorm,
+    /// Some operand has 16 bits.
+    Widening,
+    Other,
+}
+
+impl Form {
+    fn of(links: &[Link]) -> Form {
+        use Operation::{Add, Multiply, Subtract, Take};
+        let norm = [Take.code(false), Subtract.code(true), Multiply.code(true), Multiply.code(false), Add.code(false)];
+        if links.iter().any(|link| link.stream.dtype.is_half()) {
+            Form::Widening
+        } else if links.iter().map(|link| link.code).eq(norm) {
+            Form::LayerNorm
+        } else {
+            Form::Other
+        }
+    }
+}
+
+/// A place, with its strides in bytes.
+#[derive(Clone, Copy)]
+struct Stream {
+    pointer: *mut u8,
+    strides: [isize; 2],
+    ahead: isize,
+    dtype: DType,
+}
+
+impl Stream {
+    fn new(Place { grid, ahead }: Place, dtype: DType) -> Stream {
+        let width = match dtype {
+            DType::F64 => 8,
+            DType::F32 => 4,
+            _ => 2,
+        };
+        Stream { pointer: grid.pointer, strides: grid.strides.map(|stride| stride * width), ahead, dtype }
+    }
+
+    #[inline(always)]
+    fn bytes(&self, [lines, values]: [usize; 2]) -> isize {
+        lines as isize * self.strides[0] + values as isize * self.strides[1]
+    }
+
+    #[inline(always)]
+    fn at(&self, position: [usize; 2]) -> *mut u8 {
+        self.pointer.wrapping_offset(self.bytes(position))
+    }
+}
+
+/// Evenly spaced vectors, which lie along one line or down several.
+struct Block {
+    start: [usize; 2],
+    step: [usize; 2],
+    /// How many there are.
+    vectors: usize,
+    /// The values in the first, and by how many that falls from each to the next. More than a vector's lanes fill it.
+    values: [usize; 2],
+}
+
+// The kinds of block, each with code of its own.
+/// Full vectors that follow each other in a line.
+const STRAIGHT: u8 = 0;
+/// Full vectors, one to a line.
+const UPRIGHT: u8 = 1;
+const RAGGED: u8 = 2;
+
+struct Job<'a> {
+    links: &'a [Link],
+    form: Form,
+    /// A bit for each link whose operand is prefetched.
+    far: u8,
+    out: Stream,
+    size: [usize; 2],
+    /// Otherwise a value may be computed twice, so that blocks can overlap instead of being cut short.
+    is_in_place: bool,
+}
+
+// Each method's contract is that of `Chain::run`.
+impl Job<'_> {
+    #[inline(never)]
+    unsafe fn run(&self, level: Level) {
+        #[inline(always)]
+        unsafe fn typed<S: Simd>(job: &Job, simd: S) {
+            // SAFETY: the caller's promise, and the lanes are of the computed type.
+            unsafe {
+                if job.out.dtype == DType::F64 { job.cover::<S, S::f64s>(simd) } else { job.cover::<S, S::f32s>(simd) }
+            }
+        }
+        // SAFETY: the caller's promise.
+        on_level!(level, simd => unsafe { typed(self, simd) })
+    }
+
+    /// Covers the rectangle with blocks, a band of lines at a time.
+    #[inline(always)]
+    unsafe fn cover<S: Simd, V: SimdFloat<S>>(&self, simd: S) {
+        let ([lines, len], span) = (self.size, BLOCK * V::LEN);
+        let (is_long, columns) = (len >= LONG_LINE * span, (len % span).div_ceil(V::LEN));
+        let may_overlap = !self.is_in_place;
+        for band in (0..lines.div_ceil(BLOCK)).map(|band| band * BLOCK) {
+            let height = BLOCK.min(lines - band);
+            // What whole blocks leave of the lines takes a block for each column of vectors, if those are fewer.
+            let downward = if !is_long && columns < height { columns } else { 0 };
+            let end = if downward > 0 { len / span * span } else { len };
+            let straight = if may_overlap && end >= span { end } else { end / span * span };
+            // SAFETY: a block's vectors lie in the rectangle, up to the number of values that it gives each.
+            unsafe {
+                for line in (band..band + height).take_while(|_| end > 0) {
+                    // After a long line's first block, the others are aligned.
+                    let excess = self.out.at([line, 0]).addr() % LINE_BYTES;
+                    let excess =
+                        if is_long && may_overlap { excess >> self.out.strides[1].trailing_zeros() } else { 0 };
+                    let (mut index, mut step) = (0, span - excess % span);
+                    while index < straight {
+                        let block = Block::along([line, index.min(straight - span)], span, V::LEN);
+                        self.compute::<S, V, STRAIGHT>(simd, &block);
+                        index += std::mem::replace(&mut step, span);
+                    }
+                    if straight < end {
+                        self.ragged::<S, V>(simd, &Block::along([line, straight], end - straight, V::LEN));
+                    }
+                }
+                for index in (0..downward).map(|column| end + column * V::LEN) {
+                    let index = if may_overlap { index.min(len.saturating_sub(V::LEN)) } else { index };
+                    let block = Block { start: [band, index], step: [1, 0], vectors: height, values: [len - index, 0] };
+                    if height == BLOCK && len - index >= V::LEN {
+                        self.compute::<S, V, UPRIGHT>(simd, &block);
+                    } else {
+                        self.ragged::<S, V>(simd, &block);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn ragged<S: Simd, V: SimdFloat<S>>(&self, simd: S, block: &Block) {
+        // SAFETY: the caller's promise.
+        simd.vectorize(
+            #[inline(always)]
+            || unsafe { self.compute::<S, V, RAGGED>(simd, block) },
+        )
+    }
+
+    /// One block of this `KIND`. It is read before any of it is written.
+    #[inline(always)]
+    unsafe fn compute<S: Simd, V: SimdFloat<S>, const KIND: u8>(&self, simd: S, block: &Block) {
+        let mut far = self.far;
+        while far != 0 {
+            let stream = &self.links[far.trailing_zeros() as usize].stream;
+            let (first, step) = (stream.at(block.start).wrapping_offset(stream.ahead), stream.bytes(block.step));
+            let per_line = if KIND == STRAIGHT { LINE_BYTES / size_of::<V>() } else { 1 };
+            (0..BLOCK / per_line).for_each(|line| prefetch(first.wrapping_offset((line * per_line) as isize * step)));
+            far &= far - 1;
+        }
+        let zero = V::splat(simd, V::Element::default());
+        let (width, mut results) = (size_of::<V::Element>(), [zero; BLOCK]);
+        // Evaluates `$body` for each vector that the block has, with its address in a stream and its count of values.
+        // Within a line, the stream's values lie `$width` bytes apart.
+        macro_rules! each {
+            ($stream:expr, $width:expr, |$vector:ident, $at:ident, $count:pat_param| $body:expr, $otherwise:expr) => {{
+                let (first, step) = match KIND {
+                    STRAIGHT => {
+                        let line = $stream.at([block.start[0], 0]);
+                        (line.wrapping_add($width * block.start[1]), ($width * V::LEN) as isize)
+                    }
+                    _ => ($stream.at(block.start), $stream.bytes(block.step)),
+                };
+                unrolled!(|$vector| if KIND != RAGGED || $vector < block.vectors {
+                    let $count = if KIND != RAGGED { V::LEN } else { block.values[0] - $vector * block.values[1] };
+                    let $at = first.wrapping_offset($vector as isize * step);
+                    $body
+                } else {
+                    $otherwise
+                })
+            }};
+        }
+        macro_rules! operands {
+            ($link:expr, broadcast) => {
+                each!($link.stream, 0, |i, at, _| V::splat(simd, at.cast::<V::Element>().read()), zero)
+            };
+            ($link:expr, plain) => {
+                each!($link.stream, width, |i, at, count| load_first(simd, at.cast(), count), zero)
+            };
+            ($link:expr, broadcast $half:ty) => {
+                each!($link.stream, 0, |i, at, _| spread::<S, V, $half>(simd, at), zero)
+            };
+            ($link:expr, plain $half:ty) => {
+                each!($link.stream, 2, |i, at, count| load_halves(simd, at.cast::<$half>(), count), zero)
+            };
+        }
+        // Where each operation has its own loads, they need no registers and the results stay in theirs.
+        macro_rules! by_code {
+            ($link:ident, $($name:ident)*) => {
+                $(if $link.code == Operation::$name.code(false) {
+                    Operation::$name.apply(results, operands!($link, plain))
+                } else if $link.code == Operation::$name.code(true) {
+                    Operation::$name.apply(results, operands!($link, broadcast))
+                } else)* {
+                    results
+                }
+            };
+        }
+        // SAFETY: the caller's promise that each stream holds the block's values, of the type that it names.
+        unsafe {
+            match (self.form, self.links) {
+                (Form::LayerNorm, [x, mean, scale, weight, bias]) if KIND != RAGGED => {
+                    results = Operation::Subtract.apply(operands!(x, plain), operands!(mean, broadcast));
+                    results = Operation::Multiply.apply(results, operands!(scale, broadcast));
+                    results = Operation::Multiply.apply(results, operands!(weight, plain));
+                    results = Operation::Add.apply(results, operands!(bias, plain));
+                }
+                (form, links) if KIND != RAGGED && (form != Form::Widening || width > 4) => {
+                    for link in links {
+                        results = by_code!(link, Take Add Subtract SubtractFrom Multiply Divide DivideInto Square);
+                    }
+                }
+                (_, links) => {
+                    for link in links {
+                        let operands = match (link.stream.dtype, link.stream.strides[1]) {
+                            (DType::F16, 0) if width == 4 => operands!(link, broadcast f16),
+                            (DType::BF16, 0) if width == 4 => operands!(link, broadcast bf16),
+                            (DType::F16, _) if width == 4 => operands!(link, plain f16),
+                            (DType::BF16, _) if width == 4 => operands!(link, plain bf16),
+                            (_, 0) => operands!(link, broadcast),
+                            _ => operands!(link, plain),
+                        };
+                        results = link.operation.apply(results, operands);
+                    }
+                }
+            }
+            match self.out.dtype {
+                DType::F16 if width == 4 => {
+                    each!(self.out, 2, |i, at, count| store_halves(results[i], at.cast::<f16>(), count), ())
+                }
+                DType::BF16 if width == 4 => {
+                    each!(self.out, 2, |i, at, count| store_halves(results[i], at.cast::<bf16>(), count), ())
+                }
+                _ => each!(self.out, width, |i, at, count| store_first(results[i], at.cast(), count), ()),
+            };
+        }
+    }
+}
+
+impl Block {
+    /// The first of `values` values that follow `start` in its line.
+    #[inline(always)]
+    fn along(start: [usize; 2], values: usize, lanes: usize) -> Block {
+        let vectors = values.div_ceil(lanes).min(BLOCK);
+        Block { start, step: [0, lanes], vectors, values: [values, lanes] }
+    }
+}
+
+/// One 16-bit float, in every float32 lane.
+///
+/// # Safety
+/// It is readable at `from`.
+#[inline(always)]
+unsafe fn spread<S: Simd, V: SimdBase<S>, H: Half>(simd: S, from: *const u8) -> V {
+    // SAFETY: the caller's promise, and a vector has more 16-bit lanes than are loaded from it.
+    unsafe {
+        load_halves(simd, S::u16s::splat(simd, from.cast::<u16>().read()).as_slice().as_ptr().cast::<H>(), V::LEN)
+    }
+}
