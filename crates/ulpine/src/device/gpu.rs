@@ -52,6 +52,9 @@ pub(crate) type RawStream = usize;
 /// A driver's handle for an event.
 pub(crate) type RawEvent = usize;
 
+/// The most words that [`Gpu::listen`] can wait for.
+pub(crate) const MAILBOX_WORDS: usize = 512;
+
 /// A back end. Addresses are device addresses, and all work is ordered on the stream that is named.
 ///
 /// Streams and events are passed as bare handles. They must come from a live `Queue` of this GPU, or its events.
@@ -72,6 +75,12 @@ pub(crate) trait Gpu: Any + Send + Sync {
     unsafe fn download(&self, to: *mut u8, from: u64, bytes: usize, stream: RawStream) -> Result<()>;
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: RawStream) -> Result<()>;
     unsafe fn fill(&self, to: u64, byte: u8, bytes: usize, stream: RawStream) -> Result<()>;
+
+    /// Gives `send` the address of as many words as `heard` has, from 1 to [`MAILBOX_WORDS`], and waits for their values.
+    ///
+    /// A kernel that `send` queues must store to each once, with `Access::Coherent`, and not 0. Later ones may still
+    /// be running when this returns.
+    fn listen(&self, heard: &mut [u64], stream: RawStream, send: &mut dyn FnMut(u64) -> Result<()>) -> Result<()>;
 
     /// Compiles and loads a kernel.
     fn load(&self, kernel: Kernel) -> Result<Box<dyn Function>>;

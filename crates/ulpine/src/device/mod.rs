@@ -24,6 +24,7 @@ use cuda::Cuda;
 pub use cuda::driver_version as cuda_driver_version;
 use driver::{Card, CardName};
 use gpu::Gpu;
+pub(crate) use gpu::MAILBOX_WORDS;
 pub use gpu::{GpuInfo, Grid};
 use hip::Hip;
 pub use hip::runtime_library as hip_runtime;

@@ -138,6 +138,16 @@ impl Gpu for Sim {
         self.machine.memory().write(to, bytes).map(|bytes| bytes.fill(byte)).map_err(translated)
     }
 
+    fn listen(&self, heard: &mut [u64], stream: RawStream, send: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
+        let (bytes, to) = (size_of_val(heard), heard.as_mut_ptr().cast());
+        let address = self.allocate(bytes, stream)?;
+        // SAFETY: `heard` and the allocation both have `bytes`, and the work that `send` queued has ended.
+        unsafe {
+            let outcome = send(address).and_then(|()| self.download(to, address, bytes, stream));
+            self.free(address, bytes, stream).and(outcome)
+        }
+    }
+
     fn load(&self, kernel: Kernel) -> Result<Box<dyn Function>> {
         let program = Program::load(&kernel).map_err(|error| Error::Compile(error.to_string()))?;
         Ok(Box::new(SimFunction { program, machine: self.machine.clone() }))

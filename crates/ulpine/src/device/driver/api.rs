@@ -19,6 +19,7 @@ pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_TIMED: c_uint = 0;
 pub(super) const EVENT_UNTIMED: c_uint = 2;
 pub(super) const NOT_CAPTURING: c_uint = 0;
+pub(super) const HOST_MAPPED: c_uint = 2;
 pub(super) const POOL_RELEASE_THRESHOLD: c_uint = 4;
 
 /// `CUmemPoolProps` and `hipMemPoolProps`.
@@ -108,6 +109,8 @@ functions! {
     set_pool_attribute(pool: Handle, which: c_uint, value: *mut u64) = cuMemPoolSetAttribute, hipMemPoolSetAttribute;
     allocate(at: *mut u64, bytes: usize, pool: Handle, on: RawStream) = cuMemAllocFromPoolAsync, hipMallocFromPoolAsync;
     free(at: u64, on: RawStream) = cuMemFreeAsync, hipFreeAsync;
+    allocate_host(at: *mut *mut c_void, bytes: usize, flags: c_uint) = cuMemHostAlloc, hipHostMalloc;
+    mapped_address(at: *mut u64, of: *mut c_void, flags: c_uint) = cuMemHostGetDevicePointer_v2, hipHostGetDevicePointer;
     upload(to: u64, from: *const u8, bytes: usize, on: RawStream) = cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync;
     download(to: *mut u8, from: u64, bytes: usize, on: RawStream) = cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync;
     copy(to: u64, from: u64, bytes: usize, on: RawStream) = cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync;

@@ -1,6 +1,7 @@
 //! A real GPU. HIP mirrors the CUDA driver so closely that one back end serves both; [`Context`] holds the rest.
 
 mod api;
+mod mailboxes;
 mod pool;
 
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};
@@ -10,6 +11,7 @@ use std::ptr;
 use std::time::Duration;
 
 pub(super) use api::{Api, Brand, Handle, Status};
+use mailboxes::Mailboxes;
 use pool::Pool;
 use smallvec::SmallVec;
 use ulpine_kernel::{Kernel, Target};
@@ -51,6 +53,7 @@ pub(super) struct Card<C> {
     api: &'static Api,
     context: C,
     pool: Pool,
+    mailboxes: Mailboxes,
     info: GpuInfo,
 }
 
@@ -110,7 +113,8 @@ impl<C: Context> Card<C> {
             cache_bytes: api.attribute(device, C::CACHE_BYTES)?.into(),
         };
         let _current = context.enter()?;
-        Ok(Box::new(Card { name, api, context, pool: Pool::new(api, device, info.memory_bytes)?, info }))
+        let pool = Pool::new(api, device, info.memory_bytes)?;
+        Ok(Box::new(Card { name, api, context, pool, mailboxes: Mailboxes::default(), info }))
     }
 
     fn event_on(&self, stream: RawStream, flags: c_uint) -> Result<RawEvent> {
@@ -172,6 +176,11 @@ impl<C: Context> Gpu for Card<C> {
         let _current = self.context.enter()?;
         // SAFETY: the caller's promise.
         unsafe { self.api.fill(to, byte, bytes, stream) }
+    }
+
+    fn listen(&self, heard: &mut [u64], stream: RawStream, send: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
+        let _current = self.context.enter()?;
+        self.mailboxes.listen(self.api, heard, stream, send)
     }
 
     /// The module is never unloaded, because a captured graph may still launch it.
