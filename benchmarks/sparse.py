@@ -6,6 +6,7 @@ Usage: python benchmarks/sparse.py [GROUP...]. `ulpine bench sparse` has the com
 import hashlib
 import multiprocessing
 import os
+import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -61,8 +62,8 @@ def train(mode: str) -> tuple[float, str]:
     if mode == "ulpine":
         ulpine.torch.enable(devices=[DEVICE])
     torch.use_deterministic_algorithms(mode == "deterministic")
-    wall_seconds(step, 2)
-    seconds = wall_seconds(step, 5)
+    # The first steps compile and grow the allocator's pool.
+    seconds = statistics.median([wall_seconds(step) for _ in range(9)][2:])
     weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
     return seconds, hashlib.sha256(weights.cpu().numpy().tobytes()).hexdigest()[:12]
 

@@ -4,6 +4,9 @@ A ratio above 1 means that Ulpine is faster. On a GPU a row has two: by device e
 clock over back-to-back calls, which shows the host's share. Rows are sorted by the lower. GB/s counts each input and
 the result once. The `command` group needs `ulpine` on PATH. In `scaling`, the ratios are how much the work grew over
 how much the time did, and the same for the arrays and the peak memory. A wrong or failed row makes the exit code 1.
+
+We check indices before writing anything, and the peers do not. So such a row below 1x ends with our speed by the clock
+over that of a peer that does, and of one that also has repeatable bits. Those figures do not count toward its ratio.
 """
 
 import argparse
@@ -18,7 +21,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -37,6 +40,8 @@ class Result:
     # For each way of timing, each rival's seconds, with ours first.
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)
     ratios: dict[str, float] = field(default_factory=dict)
+    # Our speed over that of each of the row's `promising` peers.
+    promising: dict[str, float] = field(default_factory=dict)
     note: str = ""
     failure: str = ""
 
@@ -57,7 +62,8 @@ class Result:
             ours, *peers = seconds
             best = min(peers, key=seconds.__getitem__)
             cells.append(f"{seconds[ours] * 1e6:7.1f}/{seconds[best] * 1e6:<7.1f}{best[0]}")
-        return " ".join([*cells, self.note, self.label, self.failure and f"FAILED: {self.failure}"]).rstrip()
+        cells += [self.note, self.label, *(f"[{name} {ratio:.2f}x]" for name, ratio in self.promising.items())]
+        return " ".join([*cells, self.failure and f"FAILED: {self.failure}"]).rstrip()
 
 
 def drawn(group: str, draw: Draw) -> Row:
@@ -121,6 +127,11 @@ def measure(row: Row, result: Result) -> None:
         return once if once > 2e-3 else timing.wall_seconds(call, min(60, math.ceil(2e-3 / once)))
 
     result.record("clock", race(row, back_to_back))
+    if row.promising and result.worst() < 1:
+        for call in row.promising.values():
+            call()
+        seconds = race(replace(row, peers=row.promising), back_to_back)
+        result.promising = {name: seconds[name] / seconds["ulpine"] for name in row.promising}
     result.note = f"{moved / next(iter(result.seconds.values()))['ulpine'] / 1e9:5.0f} GB/s"
 
 

@@ -38,6 +38,8 @@ class Row:
     # What our call, and what the peers' calls, are made inside.
     our_scope: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext)
     their_scope: Callable[[], AbstractContextManager[Any]] = field(default=nullcontext)
+    # The peer, made to keep promises of ours. These explain a ratio, and do not count toward it.
+    promising: dict[str, Call] = field(default_factory=dict)
 
 
 def _widened(function: Callable[..., Any], arrays: Sequence[torch.Tensor]) -> Call:
@@ -236,7 +238,33 @@ def index_add(draw: Draw, add: Callable[..., Any] = up.index_add, dtypes: Sequen
     row = _row("index_add" + " skewed" * (power > 1), arrays, add, _index_add_in_pytorch)
     row.exact = _widened(lambda target, index, source: target.index_add(0, index, source), fresh)
     row.found = lambda: add(target.clone(), index, source)
+    checked = _after_checking(index, targets, row.peers["torch"])
+    row.promising = {"checked": checked, "checked and repeatable": partial(_deterministically, checked)}
     return row
+
+
+def _after_checking(index: torch.Tensor, limit: int, call: Call) -> Call:
+    """`call`, once the host has seen that `index` is in range: one kernel and one wait."""
+    extremes = index.new_empty(2)
+    places = tuple(extremes)
+
+    def checked() -> Any:
+        torch.aminmax(index, out=places)
+        least, greatest = extremes.tolist()
+        if least < 0 or greatest >= limit:
+            raise IndexError(f"found indices from {least} to {greatest}; expected them below {limit}")
+        return call()
+
+    return checked
+
+
+def _deterministically(call: Call) -> Any:
+    # The public setter takes tens of microseconds, which are not the peer's to pay.
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        return call()
+    finally:
+        torch._C._set_deterministic_algorithms(False)
 
 
 def _index_add_in_pytorch(target: torch.Tensor, index: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -257,6 +285,8 @@ def switch(draw: Draw) -> Row:
     scatter = partial(index_add, add=_index_add_in_pytorch, dtypes=[torch.float32])
     row = draw.one_of([*products, _linear, _linear, scatter, spmm])(draw)
     row.ours, row.peers = row.peers["torch"], {"torch": row.peers["torch"]}
+    if (matrix := row.inputs[0]).layout == torch.sparse_csr:
+        row.promising = {"checked": _after_checking(matrix.col_indices(), matrix.shape[1], row.ours)}
     row.our_scope = partial(ulpine.torch.enabled, devices=[draw.device])
     return row
 
