@@ -19,7 +19,7 @@ use crate::threads::Threads;
 use crate::{DType, Result};
 
 /// Multiply-adds that are worth waking a thread for.
-const GRAIN: usize = 1 << 15;
+const GRAIN: usize = 1 << 13;
 /// More tasks than threads even out rows that miss the cache.
 const TASKS_PER_THREAD: usize = 8;
 /// How many entries ahead SpMV fetches the matrix itself.
@@ -28,10 +28,10 @@ const STREAM_AHEAD: usize = 384;
 const AHEAD: usize = 12;
 /// Rows of `x` that lie this far apart have not come into the cache together.
 const SCATTERED_BYTES: usize = 1 << 18;
-/// From this many entries on, a row's chain takes longer than the processor can look past.
-const LONG_CHAIN: usize = 16;
-/// Chains that SpMV advances together, since each step waits for the last.
-const CHAINS: usize = 2;
+/// More than this does not stay in a core's own cache.
+const NEAR_BYTES: usize = 512 << 10;
+/// Rows that SpMV advances together, since each step waits for the last. Four would be packed into a vector, slowly.
+const CHAINS: usize = 3;
 
 trait Real: SimdFloatElement + bytemuck::Pod + PartialEq + Add<Output = Self> + Mul<Output = Self> + Send + Sync {
     const ZERO: Self;
@@ -220,34 +220,35 @@ impl<T: Real> Sum<'_, T> {
         // SAFETY: the promise that comes with a `Sum`; each row has one thread.
         let store = |row: usize, total: T| unsafe { sum.scaling.store(sum.out.row(row), total) };
         while row < rows.end {
-            let entries = sum.entries(row);
-            if (fewest..=LONG_CHAIN).contains(&entries.len()) {
-                sum.fetch(entries.start..entries.start + 1);
-                store(row, chain(entries, T::ZERO, &term));
-            } else if is_ours(row, entries.len()) {
-                let next = if row + 1 < rows.end { sum.entries(row + 1) } else { 0..0 };
-                if entries.len() > LONGEST {
-                    let (mut total, mut first) = (T::ZERO, entries.start);
-                    while first < entries.end {
-                        let [middle, end] = [1, 2].map(|segments| entries.end.min(first + segments * LONGEST));
-                        sum.fetch(first..end);
-                        let [left, right] = chains([first..middle, middle..end], &term);
-                        (total, first) = (total + left + right, end);
-                    }
-                    store(row, total);
-                } else if (LONG_CHAIN..=LONGEST).contains(&next.len()) {
-                    sum.fetch(entries.start..next.end);
-                    let [this, next] = chains([entries, next], &term);
-                    store(row, this);
-                    row += 1;
-                    store(row, next);
-                } else {
-                    sum.fetch(entries.clone());
-                    store(row, chain(entries, T::ZERO, &term));
+            if row + CHAINS <= rows.end {
+                let group: [_; CHAINS] = std::array::from_fn(|member| sum.entries(row + member));
+                if group.iter().all(|entries| (fewest..=LONGEST).contains(&entries.len())) {
+                    sum.fetch(group[0].start..group[CHAINS - 1].end);
+                    (row..).zip(chains(group, &term)).for_each(|(row, total)| store(row, total));
+                    row += CHAINS;
+                    continue;
                 }
+            }
+            let entries = sum.entries(row);
+            if is_ours(row, entries.len()) {
+                let is_whole = entries.len() <= LONGEST;
+                store(row, if is_whole { chain(entries, T::ZERO, &term) } else { sum.of_segments(entries, &term) });
             }
             row += 1;
         }
+    }
+
+    /// The sum of the sums of the segments of `entries`, which are made two at a time.
+    #[inline(always)]
+    fn of_segments(&self, entries: Range<usize>, term: impl Fn(usize) -> (T, *const T)) -> T {
+        let (mut total, mut first) = (T::ZERO, entries.start);
+        while first < entries.end {
+            let [middle, end] = [1, 2].map(|segments| entries.end.min(first + segments * SEGMENT as usize));
+            self.fetch(first..end);
+            let [left, right] = chains([first..middle, middle..end], &term);
+            (total, first) = (total + left + right, end);
+        }
+        total
     }
 
     /// Whether neighbouring rows among `rows` take rows of `x` that lie far apart, judging by a few.
@@ -374,8 +375,8 @@ fn chain<T: Real>(entries: Range<usize>, mut sum: T, term: impl Fn(usize) -> (T,
 
 /// Several chains from zero, side by side as far as the shortest goes.
 #[inline(always)]
-fn chains<T: Real>(entries: [Range<usize>; CHAINS], term: impl Fn(usize) -> (T, *const T)) -> [T; CHAINS] {
-    let (mut sums, common) = ([T::ZERO; CHAINS], entries.iter().map(Range::len).min().unwrap_or(0));
+fn chains<T: Real, const N: usize>(entries: [Range<usize>; N], term: impl Fn(usize) -> (T, *const T)) -> [T; N] {
+    let (mut sums, common) = ([T::ZERO; N], entries.iter().map(Range::len).min().unwrap_or(0));
     for done in 0..common {
         for (sum, entries) in sums.iter_mut().zip(&entries) {
             *sum = step(term(entries.start + done), *sum);

@@ -1,12 +1,13 @@
 //! SDDMM. Several entries' dot products share each vector, so that every lane has a chain of its own.
 
 use std::convert::identity;
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
 use super::super::Rows;
 use super::super::sampled::{CHAINS, RUN_BYTES, Sampled};
-use super::{Dense, GRAIN, Real, Scaling, TASKS_PER_THREAD};
+use super::{Dense, GRAIN, NEAR_BYTES, Real, Scaling, TASKS_PER_THREAD};
 use crate::ops::indices::elements;
 use crate::simd::{LINE_BYTES, Level, load_first, on_level, prefetch};
 use crate::threads::Threads;
@@ -14,14 +15,42 @@ use crate::{DType, Result};
 
 /// How many entries ahead the start of a row of `v` is fetched.
 const AHEAD: usize = 12;
+/// Entries that go through each step together, so that no loop has two jobs.
+const BLOCK: usize = 64;
 
-/// Of vectors that each hold some chains' runs for one entry, makes one for each step along all those runs.
+/// `deinterleave` within each run, since moving lanes from one run to another takes several times as long.
+#[inline(always)]
+fn deinterleave_runs<S: Simd, V: SimdBase<S>>(a: V, b: V) -> (V, V) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::*;
+        use std::mem::transmute_copy as cast;
+        macro_rules! with {
+            ($even:expr, $odd:expr) => {
+                // SAFETY: these are plain vectors of one size, which only a level with these intrinsics has natively.
+                return unsafe { (cast(&$even(cast(&a), cast(&b))), cast(&$odd(cast(&a), cast(&b)))) }
+            };
+        }
+        match (size_of::<V>(), size_of::<V::Element>()) {
+            (64, 4) => with!(_mm512_shuffle_ps::<0x88>, _mm512_shuffle_ps::<0xdd>),
+            (64, 8) => with!(_mm512_unpacklo_pd, _mm512_unpackhi_pd),
+            (32, 4) => with!(_mm256_shuffle_ps::<0x88>, _mm256_shuffle_ps::<0xdd>),
+            (32, 8) => with!(_mm256_unpacklo_pd, _mm256_unpackhi_pd),
+            _ => {}
+        }
+    }
+    assert_eq!(size_of::<V>(), RUN_BYTES);
+    a.deinterleave(b)
+}
+
+/// Of vectors that each hold some chains' runs for one entry, makes one for each step along all those runs. In those,
+/// the entries lie side by side where a chain's run was.
 #[inline(always)]
 fn by_step<S: Simd, V: SimdBase<S>, const RUN: usize>(mut vectors: [V; RUN]) -> [V; RUN] {
     for _ in 0..RUN.ilog2() {
         let old = vectors;
         for pair in 0..RUN / 2 {
-            (vectors[pair], vectors[pair + RUN / 2]) = old[2 * pair].deinterleave(old[2 * pair + 1]);
+            (vectors[pair], vectors[pair + RUN / 2]) = deinterleave_runs(old[2 * pair], old[2 * pair + 1]);
         }
     }
     vectors
@@ -65,56 +94,105 @@ unsafe fn dots<S: Simd, T: Real, const RUN: usize>(simd: S, [u, v]: [[*const T; 
             sums[vector] = advance(sums[vector], k, (depth - k).min(lanes));
         }
     }
-    // Neighbouring chains are added in pairs: first those in one vector, then whole vectors.
-    let mut count = CHAINS * RUN / lanes;
-    for _ in 0..(lanes / RUN).ilog2() {
-        for vector in 0..count {
-            let (even, odd) = sums[vector].deinterleave(zero);
-            sums[vector] = even + odd;
+    let mut chains = [<T::Native<S> as SimdBase<S>>::Block::splat(simd, T::ZERO); CHAINS];
+    for chain in 0..CHAINS {
+        chains[chain] = SimdBase::from_slice(simd, &sums[chain * RUN / lanes].as_slice()[chain * RUN % lanes..][..RUN]);
+    }
+    let [a, b, c, d, e, f, g, h] = chains;
+    let dots = ((a + b) + (c + d)) + ((e + f) + (g + h));
+    std::array::from_fn(|entry| dots[entry] + T::ZERO)
+}
+
+/// The row of each of at most [`BLOCK`] `entries`, with no branch on a row's length. `row` is at or before the first's,
+/// and ends as the last's.
+#[inline(always)]
+fn rows_of(offsets: &[u32], entries: Range<usize>, row: &mut usize) -> [u32; BLOCK] {
+    let mut rows = [0; BLOCK];
+    rows[0] = *row as u32;
+    while (offsets[*row + 1] as usize) < entries.end {
+        *row += 1;
+        rows[(offsets[*row] as usize).saturating_sub(entries.start) % BLOCK] = *row as u32;
+    }
+    rows.iter_mut().fold(0, |before, row| {
+        *row = before.max(*row);
+        *row
+    });
+    rows
+}
+
+/// An SDDMM whose structure was checked against both operands, which have contiguous rows of `depth` elements.
+#[derive(Clone, Copy)]
+struct Sample<'a, T> {
+    offsets: &'a [u32],
+    indices: &'a [u32],
+    origins: Option<&'a [u32]>,
+    values: Option<&'a [T]>,
+    arrays: [Dense; 3],
+    depth: usize,
+    is_far: bool,
+    scaling: Scaling<T>,
+}
+
+impl<T: Real> Sample<'_, T> {
+    #[inline(always)]
+    fn run<S: Simd, const RUN: usize>(self, simd: S, share: Range<usize>) {
+        let Sample { offsets, indices, origins, values, arrays: [u, v, out], depth, is_far, scaling } = self;
+        let mut row = offsets.partition_point(|offset| *offset as usize <= share.start) - 1;
+        for first in share.clone().step_by(BLOCK) {
+            let len = BLOCK.min(share.end - first);
+            // Places past the last entry repeat its row.
+            let (rows, mut columns) = (rows_of(offsets, first..first + len, &mut row), [0; BLOCK + AHEAD]);
+            let known = &indices[first..indices.len().min(first + BLOCK + AHEAD)];
+            columns[..known.len()].copy_from_slice(known);
+            let mut sums = [T::ZERO; BLOCK];
+            for (group, sums) in sums.as_chunks_mut::<RUN>().0.iter_mut().enumerate().take(len.div_ceil(RUN)) {
+                let mut pairs = [[std::ptr::null(); RUN]; 2];
+                for (member, entry) in (group * RUN..).take(RUN).enumerate() {
+                    (pairs[0][member], pairs[1][member]) =
+                        (u.row(rows[entry] as usize), v.row(columns[entry] as usize));
+                    if is_far {
+                        let later = v.row::<T>(columns[entry + AHEAD] as usize);
+                        prefetch(later);
+                        prefetch(later.wrapping_byte_add(LINE_BYTES.min(depth * size_of::<T>())));
+                    }
+                }
+                // SAFETY: each row and column is an entry's, or 0, which exists since there is an entry.
+                *sums = unsafe {
+                    // Knowing that they share a row of `u`, the compiler saves most of its loads and shuffles.
+                    match depth >= CHAINS * RUN && pairs[0][0] == pairs[0][RUN - 1] {
+                        true => dots::<_, T, RUN>(simd, [[pairs[0][0]; RUN], pairs[1]], depth),
+                        false => dots::<_, T, RUN>(simd, pairs, depth),
+                    }
+                };
+            }
+            for (entry, sum) in (first..).zip(&sums[..len]) {
+                let place = origins.map_or(entry, |origins| origins[entry] as usize);
+                // SAFETY: `out` and the values have a place for each entry, and the origins name each place once.
+                unsafe {
+                    scaling.store(out.row(place), values.map_or(*sum, |values| *values.get_unchecked(place) * *sum))
+                };
+            }
         }
     }
-    while count > 1 {
-        count /= 2;
-        for vector in 0..count {
-            sums[vector] = sums[2 * vector] + sums[2 * vector + 1];
-        }
-    }
-    std::array::from_fn(|entry| sums[0][entry] + T::ZERO)
 }
 
 pub(in crate::ops::sparse) fn sample(rows: &Rows, job: &Sampled) -> Result<()> {
     fn typed<T: Real, const RUN: usize>(rows: &Rows, job: &Sampled) -> Result<()> {
-        let (offsets, indices) = (elements::<u32>(&rows.offsets), elements::<u32>(&rows.indices));
-        let (origins, values) = (job.origins.map(elements::<u32>), job.values.map(elements::<T>));
-        let ([u, v, out], depth) = ([job.u, job.v, job.out].map(Dense::of), job.u.shape()[1]);
-        let (level, scaling) = (Level::new(), Scaling(T::rounded(job.alpha), T::rounded(job.beta)));
-        let threads = Threads::for_work(indices.len() * (2 + depth / 8), GRAIN)?;
-        let share = indices.len().div_ceil(threads.count() * TASKS_PER_THREAD);
-        threads.for_each((0..indices.len()).step_by(share), |first| {
-            on_level!(level, simd => {
-                let end = indices.len().min(first + share);
-                let mut row = offsets.partition_point(|offset| *offset as usize <= first) - 1;
-                for first in (0..(end - first).div_ceil(RUN)).map(|group| first + group * RUN) {
-                    let mut pairs = [[std::ptr::null(); RUN]; 2];
-                    for (member, entry) in (first..first + RUN).map(|entry| entry.min(end - 1)).enumerate() {
-                        while offsets[row + 1] as usize <= entry {
-                            row += 1;
-                        }
-                        (pairs[0][member], pairs[1][member]) = (u.row(row), v.row(indices[entry] as usize));
-                        if let Some(&later) = indices.get(entry + AHEAD) {
-                            prefetch(v.row::<T>(later as usize));
-                            prefetch(v.row::<T>(later as usize).wrapping_byte_add(LINE_BYTES.min(depth * size_of::<T>())));
-                        }
-                    }
-                    // SAFETY: the structure was checked against both operands, whose rows are contiguous.
-                    let dots = unsafe { dots::<_, T, RUN>(simd, pairs, depth) };
-                    for (entry, dot) in (first..end).zip(dots) {
-                        let place = origins.map_or(entry, |origins| origins[entry] as usize);
-                        // SAFETY: each entry has its own place in `out`.
-                        unsafe { scaling.store(out.row(place), values.map_or(dot, |values| values[place] * dot)) };
-                    }
-                }
-            });
+        let sample = Sample {
+            offsets: elements(&rows.offsets),
+            indices: elements(&rows.indices),
+            origins: job.origins.map(elements),
+            values: job.values.map(elements),
+            arrays: [job.u, job.v, job.out].map(Dense::of),
+            depth: job.u.shape()[1],
+            is_far: job.v.layout.len() * size_of::<T>() > NEAR_BYTES,
+            scaling: Scaling(T::rounded(job.alpha), T::rounded(job.beta)),
+        };
+        let (level, entries) = (Level::new(), rows.entries());
+        let threads = Threads::for_work(entries * (3 + sample.depth / 12), GRAIN)?;
+        let share = entries.div_ceil(threads.count() * TASKS_PER_THREAD).next_multiple_of(BLOCK);
+        threads.for_each((0..entries).step_by(share), |first| {
+            on_level!(level, simd => sample.run::<_, RUN>(simd, first..entries.min(first + share)));
         });
         Ok(())
     }
