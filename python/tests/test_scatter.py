@@ -29,6 +29,12 @@ def test_a_bad_index_is_named_and_nothing_is_written(device):
     assert not target.any()
 
 
+def test_a_target_that_holds_its_own_indices_is_refused(device):
+    target = torch.zeros(9, device=device)
+    with pytest.raises(ValueError, match="`target` shares memory with `index`"):
+        up.index_add(target, target.view(torch.int32)[:2], torch.ones(2, device=device))
+
+
 def places(like, bound, *shape, low=0):
     return torch.randint(low, bound, shape, generator=torch.Generator().manual_seed(bound)).to(like.device)
 

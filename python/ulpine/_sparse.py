@@ -17,7 +17,7 @@ def _is_tensor(array: object) -> bool:
 
 
 def _requires_gradient(array: Any) -> bool:
-    return _is_tensor(array) and bool(array.requires_grad)
+    return bool(getattr(array, "requires_grad", False)) and _is_tensor(array)
 
 
 def _detached(array: Any) -> Any:

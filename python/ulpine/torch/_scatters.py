@@ -65,6 +65,11 @@ def _require_operands(target: Tensor, index: Tensor, source: Tensor) -> None:
     _require(index.device == source.device == target.device)
 
 
+def _leading(dim: int, *arrays: Tensor) -> tuple[Tensor, ...]:
+    """`arrays` with axis `dim` first. A view takes microseconds, so none is made needlessly."""
+    return tuple(array.movedim(dim, 0) for array in arrays) if dim else arrays
+
+
 def _counts(plan: IndexPlan, rows: Tensor) -> Tensor:
     """How many indices name each of `rows`, shaped to broadcast against them."""
     return plan.offsets(rows).diff().view(-1, *[1] * (rows.dim() - 1))
@@ -85,8 +90,9 @@ def _on_merged(target: Tensor, axes: int, update: Callable[[Tensor], object]) ->
 @_route_forms("index_add_", "index_add", "index_add.out")
 def _index_add(target: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> None:
     _require_operands(target, index, source)
-    _require(index.dim() <= 1 and source.dim() == target.dim() and isinstance(alpha, int | float))
-    index_add(target.movedim(dim, 0), index.reshape(-1), source.movedim(dim, 0), alpha=alpha)
+    _require(index.dim() <= 1 and source.dim() == target.dim() and isinstance(alpha, (int, float)))
+    target, source = _leading(dim, target, source)
+    index_add(target, index if index.dim() else index[None], source, alpha=alpha)
 
 
 def _scatter(
@@ -95,13 +101,14 @@ def _scatter(
     """Turns a scatter of single elements into a call of `add` on whole rows."""
     _require_operands(target, index, source)
     _require(index.dim() == source.dim() == target.dim())
-    target, index, source = (array.movedim(dim, 0) for array in (target, index, source))
+    target, index, source = _leading(dim, target, index, source)
     inner = tuple(slice(size) for size in index.shape[1:])
-    target, source = target[(slice(None), *inner)], source[(slice(len(index)), *inner)]
+    if source.shape != index.shape or target.shape[1:] != index.shape[1:]:
+        target, source = target[(slice(None), *inner)], source[(slice(len(index)), *inner)]
     _require(source.shape == index.shape and target.shape[1:] == index.shape[1:])
     # Graph libraries broadcast one index along each row.
     if all(stride == 0 or size == 1 for size, stride in zip(index.shape[1:], index.stride()[1:], strict=True)):
-        add(target, index[(slice(None), *[0] * len(inner))], source)
+        add(target, index[(slice(None), *[0] * len(inner))] if inner else index, source)
         return
     width = math.prod(index.shape[1:])
     rows = index.long().clamp(-1, len(target)).flatten(1)
@@ -169,8 +176,9 @@ def _index_put(
 def _embedding_gradient(gradient: Tensor, index: Tensor, weights: int, padding: int, by_frequency: bool) -> Tensor:
     _require_operands(gradient, index, gradient)
     _require(gradient.numel() == index.numel() * gradient.shape[-1] and weights > 0)
-    plan, rows = IndexPlan(index.reshape(-1), weights), gradient.new_zeros(weights, gradient.shape[-1])
-    index_add(rows, plan, gradient.reshape(-1, gradient.shape[-1]))
+    index, rows = index.reshape(-1), gradient.new_zeros(weights, gradient.shape[-1])
+    plan = IndexPlan(index, weights) if by_frequency else None
+    index_add(rows, plan or index, gradient.reshape(-1, gradient.shape[-1]))
     if 0 <= padding < weights:
         rows[padding].zero_()
-    return rows.div_(_counts(plan, rows).clamp(min=1)) if by_frequency else rows
+    return rows.div_(_counts(plan, rows).clamp(min=1)) if plan else rows

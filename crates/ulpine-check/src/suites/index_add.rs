@@ -1,11 +1,13 @@
 //! Scatter-add.
 
+use std::ops::RangeInclusive;
+
 use ndarray::Axis;
-use ulpine::{Determinism, IndexAdd, IndexPlan, bf16, f16, index_add};
+use ulpine::{Array, Determinism, IndexAdd, IndexPlan, bf16, f16, index_add};
 
 use super::sparse::model::{fma, ordered_sum};
 use super::sparse::normals;
-use crate::support::{Placed, Placement, Random, Real, close, refused, same_bits, upload};
+use crate::support::{Placed, Placement, Random, Real, close, power_of_two, refused, same_bits, upload};
 use crate::{Checked, Context, Need, Suite};
 
 const ALPHA: f64 = -0.7;
@@ -23,12 +25,13 @@ pub(super) fn declare(suite: &mut Suite) {
     ];
     suite.cases("Shapes", shapes, |context, shape| scatter::<f32, f32>(context, shape, 1500, Placement::RowMajor));
     suite.case("Types", |context| {
-        [&[20][..], &[20, 8]].into_iter().try_for_each(|shape| {
+        [&[20][..], &[20, 8], &[20, 77]].into_iter().try_for_each(|shape| {
             scatter::<f64, f64>(context, shape, 400, Placement::RowMajor)?;
             scatter::<f16, f32>(context, shape, 400, Placement::RowMajor)?;
             scatter::<bf16, f32>(context, shape, 400, Placement::RowMajor)
         })
     });
+    suite.case("LongRowOfHalves", |context| scatter::<f16, f32>(context, &[1, 3], 17_000, Placement::RowMajor));
     suite.cases("Placements", Placement::ALL.map(|placement| (placement, placement)), |context, &placement| {
         [&[9][..], &[9, 4], &[9, 2, 3]]
             .into_iter()
@@ -56,7 +59,16 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.case("FewTypes", |context| {
         unordered::<f64>(context, [9, 5], 600).and_then(|()| unordered::<bf16>(context, [9, 5], 600))
     });
-    suite.cases("BadIndex", [("few", 700), ("many", 17_000)], bad_index);
+    suite.case("SumsPastTheCache", |context| unordered::<f32>(context, [30_000, 3], 16_000));
+    suite.case("ValuesInParts", |context| unordered::<f32>(context, [3000, 1], 140_000));
+    suite.case("Ranges", |context| {
+        ranges::<f32>(context, &[127, 0, -70], 60..=100, power_of_two(-149))?;
+        ranges::<f64>(context, &[1023, 0, -880], 115..=135, f64::from_bits(1))
+    });
+    suite.case("Cancellation", cancellation).requires(Need::Gpu);
+    suite.case("Outliers", outliers);
+    let bad = [("few", [50, 700]), ("many", [50, 140_000]), ("large-target", [5000, 700])];
+    suite.cases("BadIndex", bad, bad_index);
     suite.case("Refusals", refusals);
 }
 
@@ -132,16 +144,65 @@ fn counts(context: &Context, &bins: &usize) -> Checked {
     same_bits(&counts.to_vec()?, &expected)
 }
 
-/// Whichever kernel runs, the first bad index is named and nothing is written.
-fn bad_index(context: &Context, &sources: &usize) -> Checked {
-    let (device, mut index) = (&context.device, Vec::from_iter((0..sources as i64).map(|i| i % 50)));
-    (index[600], index[sources - 1]) = (50, -1);
-    let (index, source) = (device.upload(&index[..])?, device.upload(&vec![1f32; sources][..])?);
-    let mut target = device.zeros::<f32>(&[50])?;
-    for level in [Determinism::Runs, Determinism::Invariant] {
-        refused(IndexAdd::new().determinism(level).run(&mut target, &index, &source), &["`index`[600] is 50"])?;
+/// Lone values arrive whole, however far they lie below the greatest, and beside an Inf or a NaN.
+fn ranges<T: Real>(context: &Context, tops: &[i32], gaps: RangeInclusive<i32>, least: f64) -> Checked {
+    let (device, all_ones) = (&context.device, |exponent| (2.0 - 2.0 * T::ROUNDOFF) * power_of_two(exponent));
+    let gaps = tops.iter().flat_map(|top| gaps.clone().map(move |gap| [-all_ones(*top), all_ones(top - gap)]));
+    let others = [[least, -3.0 * least], [1.0, least], [f64::INFINITY, 1.0], [1.0, f64::NAN], [f64::NEG_INFINITY; 2]];
+    let index = device.upload(&[0, 1, 2])?;
+    gaps.chain(others).try_for_each(|[first, second]| {
+        let (source, mut target) = ([first, 0.0, second].map(T::nearest), device.zeros::<T>(&[3])?);
+        index_add(&mut target, &index, &device.upload(&source)?)?;
+        same_bits(&target.to_vec()?, &source).map_err(|stop| stop.at(format!("{first:e} and {second:e}")))
+    })
+}
+
+/// A GPU judges a large source by a sample, which the last value and the last index are not in.
+fn outliers(context: &Context) -> Checked {
+    let device = &context.device;
+    let others = 17_000 * device.queue().map_or(1, |queue| queue.info().multiprocessors as usize);
+    let scatter = |target: &mut Array<f32>, last_index: i32, [usual, last]: [f32; 2]| {
+        let (mut index, mut source) = (vec![0; others + 1], vec![usual; others + 1]);
+        (index[others], source[others]) = (last_index, last);
+        index_add(target, &device.upload(&index[..])?, &device.upload(&source[..])?)
+    };
+    for values @ [usual, last] in [[1.0, -31.9], [1.0, 1e9], [0.0, 1e-3], [1.0, 1e-40], [1.0, f32::NAN]] {
+        let mut target = device.zeros(&[2])?;
+        scatter(&mut target, 1, values)?;
+        same_bits(&target.to_vec()?, &[others as f32 * usual, last]).map_err(|stop| stop.at(last))?;
     }
-    same_bits(&target.to_vec()?, &[0.0; 50])
+    let mut target = device.zeros(&[2])?;
+    refused(scatter(&mut target, 2, [1.0; 2]), &[&format!("`index`[{others}] is 2")])?;
+    same_bits(&target.to_vec()?, &[0.0; 2])
+}
+
+/// A small scatter's sums are exact, though large terms come and go and every bit carries.
+fn cancellation(context: &Context) -> Checked {
+    let (device, mut random) = (&context.device, Random::new(6));
+    let large = Vec::from_iter(
+        (0..4000).map(|_| ((1.0 + random.uniform()) * power_of_two(20 + random.below(20) as i32)) as f32),
+    );
+    let source = Vec::from_iter(large.iter().flat_map(|large| [*large, 0.75, -*large]));
+    let index = Vec::from_iter((0..source.len() as i32).map(|position| position / 3 % 4));
+    let mut target = device.zeros::<f32>(&[4])?;
+    IndexAdd::new().determinism(Determinism::Runs).run(
+        &mut target,
+        &device.upload(&index[..])?,
+        &device.upload(&source[..])?,
+    )?;
+    same_bits(&target.to_vec()?, &[750.0; 4])
+}
+
+/// Whichever kernel runs, the first bad index is named and nothing is written.
+fn bad_index(context: &Context, &[targets, sources]: &[usize; 2]) -> Checked {
+    let (device, mut index) = (&context.device, Vec::from_iter((0..sources as i64).map(|i| i % 50)));
+    (index[600], index[sources - 1]) = (targets as i64, -1);
+    let (index, source) = (device.upload(&index[..])?, device.upload(&vec![1f32; sources][..])?);
+    let (mut target, message) = (device.zeros::<f32>(&[targets])?, format!("`index`[600] is {targets}"));
+    for level in [Determinism::Runs, Determinism::Invariant] {
+        refused(IndexAdd::new().determinism(level).run(&mut target, &index, &source), &[&message])?;
+    }
+    same_bits(&target.to_vec()?, &vec![0.0; targets])
 }
 
 fn refusals(context: &Context) -> Checked {

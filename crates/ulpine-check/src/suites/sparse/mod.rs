@@ -155,7 +155,7 @@ fn reuses<T: Real>(context: &Context, pattern: &Pattern, widths: &[usize]) -> Ch
     let entries = Vec::from_iter(entries.map(|(row, column)| (row, column, T::nearest(random.normal()))));
     let model = Model { shape: [rows, entries.iter().map(|entry| entry.1 + 1).max().unwrap_or(0)], entries };
     let matrix = model.upload(&context.device, Format::Csr)?;
-    multiplies_as(&matrix, &model, 16, PLAIN, ROW_MAJOR)?;
+    [4, 16].into_iter().try_for_each(|width| multiplies_as(&matrix, &model, width, PLAIN, ROW_MAJOR))?;
     let planned = matrix.plan_bytes();
     widths.iter().try_for_each(|width| multiplies_as(&matrix, &model, *width, SCALED, ROW_MAJOR))?;
     // Only the scattered matrix is wider than it is tall, and only a GPU lists the columns that rows share.
@@ -324,6 +324,10 @@ fn bad_structure(context: &Context) -> Checked {
     refused(csr(&[0, 1, 3], &[0, 4, 5]), &["`columns`[1] is 4", "less than 4"])?;
     refused(csr(&[0, 1, 3], &[0, 1, -1]), &["`columns`[2] is -1"])?;
     refused(csr(&[0, 1, 3], &[1 << 32, 1, 1]), &["`columns`[0] is 4294967296"])?;
+    let mut columns = vec![0i64; 9000];
+    (columns[5000], columns[8999]) = (4, -1);
+    let (rows, many) = (device.zeros::<i32>(&[9000])?, device.zeros::<f32>(&[9000])?);
+    refused(Sparse::from_coo([2, 4], &rows, &device.upload(&columns[..])?, &many), &["`columns`[5000] is 4"])?;
     refused(csr(&[1, 1, 3], &[0, 1, 2]), &["`offsets`[0] is 1", "from 0 to 3"])?;
     refused(csr(&[0, 4, 3], &[0, 1, 2]), &["`offsets`[1] is 4"])?;
     refused(csr(&[0, -1, 3], &[0, 1, 2]), &["`offsets`[1] is -1"])?;

@@ -1,15 +1,16 @@
-//! Scatter-add along axis 0. The positions are sorted by their index, and then summed as a sparse matrix's rows are.
+//! Scatter-add along axis 0.
+//!
+//! In general the positions are sorted by their index, and then summed as a sparse matrix's rows are. The CPU's single
+//! values need no sort, and nor does what a GPU can add [exactly](exact) in less time.
 
-mod bins;
-mod direct;
+mod exact;
 
 use std::fmt;
 
-use ulpine_kernel::Target;
+pub(crate) use exact::kernels;
 
 use super::copy::copy_raw;
-use super::indices::{MAX_BOUND, Rule, Unchecked, download, group_unchecked, require_no_capture, words, zeroed_words};
-use super::registry::Listed;
+use super::indices::{MAX_BOUND, Rule, Unchecked, group_unchecked, require_no_capture};
 use super::sparse::{Gathered, Rows, Terms, begin, scatter_values};
 use crate::access::Writable;
 use crate::array::RawArray;
@@ -51,7 +52,7 @@ impl IndexPlan {
     /// With a `payload`, the rows' "indices" are its elements, sorted.
     fn carrying(device: &Device, index: &RawArray, targets: usize, payload: Option<&RawArray>) -> Result<IndexPlan> {
         let index = Unchecked::new("index", index, device)?;
-        ensure!(targets <= MAX_BOUND, Value, "`target` has {targets} rows; expected at most {MAX_BOUND}");
+        require_few_enough(targets)?;
         require_checking_allowed(device)?;
         let (rows, fault) = Rows::planned(device, |faults| {
             group_unchecked(device, index, targets, payload, faults).map(|groups| (groups.offsets, groups.members))
@@ -125,7 +126,7 @@ impl IndexAdd {
         IndexAdd { settings, ..self }
     }
 
-    /// Checks and sorts `index`, and scatters by it.
+    /// Checks `index`, and scatters by it.
     pub fn run<T, I, A, B>(
         &self,
         target: &mut Strided<T, impl Writable>,
@@ -144,6 +145,7 @@ impl IndexAdd {
     ) -> Result<()> {
         let (target, source) = (target.raw(), source.raw());
         check(target, plan.sources(), source)?;
+        begin(("target", target), &[("source", source)])?;
         target.device.require_same(&plan.device, "index")?;
         let (found, expected) = (target.shape()[0], plan.targets());
         ensure!(
@@ -158,28 +160,24 @@ impl IndexAdd {
         let device = &target.device;
         let (unchecked, level) = (Unchecked::new("index", index, device)?, device.policy(self.settings)?.determinism);
         check(target, unchecked.len(), source)?;
-        let is_single = target.shape()[1..].iter().all(|&size| size == 1);
-        if device.queue().is_none() && is_single && target.shape()[0] <= MAX_BOUND {
-            let fault = scatter_values([target, index, source], self.alpha)?.map_or(0, |position| !(position as u32));
-            return unchecked.verdict(Rule::Below(target.shape()[0]), fault);
+        begin(("target", target), &[("index", index), ("source", source)])?;
+        let (targets, is_single) = (target.shape()[0], target.shape()[1..].iter().all(|&size| size == 1));
+        require_few_enough(targets)?;
+        let verdict = |fault: u32| unchecked.verdict(Rule::Below(targets), fault);
+        if device.queue().is_none() && is_single {
+            let fault = scatter_values([target, index, source], self.alpha, level)?;
+            return verdict(fault.map_or(0, |position| !(position as u32)));
+        }
+        if let Some(queue) = device.queue().filter(|_| level < Determinism::Invariant)
+            && let Some(exact) = exact::Exact::of(queue, [target, index, source])
+        {
+            require_checking_allowed(device)?;
+            if let Some(fault) = as_matrices(target, source, |out, x| exact.run(queue, [out, index, x], self.alpha))? {
+                return verdict(fault);
+            }
         }
         // Single values travel with their indices through the sort, which is cheaper than fetching each afterwards.
-        let is_vector = is_single && source.layout.is_row_major();
-        let (targets, travels) = (target.shape()[0], is_vector && !source.dtype.is_half());
-        if let Some(queue) = device.queue().filter(|_| level < Determinism::Invariant && unchecked.len() > 0) {
-            require_checking_allowed(device)?;
-            let verdict = |fault: &RawArray| unchecked.verdict(Rule::Below(targets), download(fault)?[0]);
-            if let Some(split) = direct::Split::of(queue, target, source) {
-                let fault = words(device, 1)?;
-                as_matrices(target, source, |out, x| split.run(queue, [out, index, x], self.alpha, fault.address))?;
-                return verdict(&fault);
-            }
-            if let Some(bins) = bins::Bins::of(queue, target).filter(|_| is_vector) {
-                let fault = zeroed_words(device, 1)?;
-                bins.run((device, queue), [target, index, source], self.alpha, fault.address)?;
-                return verdict(&fault);
-            }
-        }
+        let travels = is_single && source.layout.is_row_major() && !source.dtype.is_half();
         let plan = IndexPlan::carrying(device, index, targets, travels.then_some(source))?;
         match travels {
             true => self.add(target, &plan.rows, Terms::Consecutive, &plan.rows.indices),
@@ -198,18 +196,19 @@ impl IndexAdd {
 }
 
 /// Runs `scatter` on `target` and `source` as matrices with the same rows.
-fn as_matrices(
+fn as_matrices<R>(
     target: &RawArray,
     source: &RawArray,
-    scatter: impl FnOnce(&RawArray, &RawArray) -> Result<()>,
-) -> Result<()> {
+    scatter: impl FnOnce(&RawArray, &RawArray) -> Result<R>,
+) -> Result<R> {
     let ((x, _), (out, staged)) = (flattened(source, &target.device)?, flattened(target, &target.device)?);
-    scatter(&out, &x)?;
-    staged.map_or(Ok(()), |staged| copy_raw(target, &staged))
+    let outcome = scatter(&out, &x)?;
+    staged.map_or(Ok(()), |staged| copy_raw(target, &staged)).map(|()| outcome)
 }
 
-pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
-    bins::kernels(target).into_iter().chain(direct::kernels(target)).collect()
+fn require_few_enough(targets: usize) -> Result<()> {
+    ensure!(targets <= MAX_BOUND, Value, "`target` has {targets} rows; expected at most {MAX_BOUND}");
+    Ok(())
 }
 
 fn require_checking_allowed(device: &Device) -> Result<()> {
@@ -223,7 +222,7 @@ fn check(target: &RawArray, sources: usize, source: &RawArray) -> Result<()> {
     ensure!(target.layout.rank() > 0, Value, "`target` has shape []; expected at least one axis");
     let (found, expected) = (source.shape(), [&[sources], &target.shape()[1..]].concat());
     ensure!(found == expected, Value, "`source` has shape {found:?}; expected {expected:?}, a row for each index");
-    begin(("target", target), &[("source", source)])
+    Ok(())
 }
 
 /// `array` as a matrix with the same rows; and, if its strides do not allow that, the copy that the matrix is of.

@@ -26,7 +26,7 @@ pub(crate) unsafe fn elements_mut<T: bytemuck::Pod>(array: &RawArray) -> &mut [T
 
 /// Calls `visit` with each position and its index, of which a negative one is huge. Gives the first that it refuses.
 #[inline(always)]
-pub(crate) fn for_each_index(indices: &RawArray, mut visit: impl FnMut(usize, usize) -> bool) -> Option<usize> {
+fn for_each_index(indices: &RawArray, mut visit: impl FnMut(usize, usize) -> bool) -> Option<usize> {
     let (first, stride, len) = (indices.address, indices.layout.strides()[0] as isize, indices.layout.len());
     macro_rules! of {
         ($type:ty) => {
@@ -44,9 +44,10 @@ pub(crate) fn for_each_index(indices: &RawArray, mut visit: impl FnMut(usize, us
     }
 }
 
-pub(super) fn narrow(indices: &RawArray, rule: Rule, out: &RawArray, faults: &RawArray, place: usize) {
-    // SAFETY: `out` and `faults` are the caller's new vectors of `u32`.
-    let (out, fault) = unsafe { (elements_mut::<u32>(out), &mut elements_mut::<u32>(faults)[place]) };
+/// Fills `out`, with zeros from the first index that breaks `rule`, and gives the fault word.
+pub(super) fn narrow(indices: &RawArray, rule: Rule, out: &RawArray) -> u32 {
+    // SAFETY: `out` is the caller's new vector of `u32`.
+    let out = unsafe { elements_mut::<u32>(out) };
     let (last, mut previous) = (out.len().wrapping_sub(1), 0);
     let refused = match rule {
         Rule::Below(bound) => for_each_index(indices, |position, index| {
@@ -60,10 +61,10 @@ pub(super) fn narrow(indices: &RawArray, rule: Rule, out: &RawArray, faults: &Ra
                 && (position < last || index == entries)
         }),
     };
-    if let Some(position) = refused {
+    refused.map_or(0, |position| {
         out[position..].fill(0);
-        *fault = (*fault).max(!(position as u32));
-    }
+        !(position as u32)
+    })
 }
 
 /// A counting sort.

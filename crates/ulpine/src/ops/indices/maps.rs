@@ -2,7 +2,6 @@
 
 use ulpine_kernel::prelude::*;
 
-use super::Rule;
 use crate::Result;
 use crate::array::RawArray;
 use crate::device::{Args, Grid, KernelSpec, Queue};
@@ -46,42 +45,13 @@ pub(super) fn report_fault(fault: Global<u32>, position: Val<u32>) {
     fault.atomic_max(!position);
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Narrow {
-    from: DType,
-    is_offsets: bool,
-}
-
-impl KernelSpec for Narrow {
-    fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
-        build("indices_narrow", target, Block::of(THREADS), || {
-            let (indices, stride) = (pointer_param_of("indices", self.from), param::<i64>("stride"));
-            let (len, limit) = (param::<u32>("len"), param::<u64>("limit"));
-            let (out, fault) = (pointer_param::<u32>("out"), pointer_param::<u32>("fault"));
-            let i = item_index();
-            return_if(i.ge(len));
-            let element = |i: Val<u32>| widened(indices.at(i.cast::<i64>() * stride).load());
-            let index = element(i);
-            let is_valid = if self.is_offsets {
-                let rises = select(i.eq(0), index.eq(0), index.ge(element(i.max(1) - 1)));
-                rises & select(i.eq(len - 1), index.eq(limit), index.le(limit))
-            } else {
-                index.lt(limit)
-            };
-            when(!is_valid, || report_fault(fault, i));
-            out.at(i).store(index.cast::<u32>());
-        })
-    }
-}
-
-pub(super) fn narrow(queue: &Queue, indices: &RawArray, rule: Rule, out: &RawArray, fault: u64) -> Result<()> {
-    let (Rule::Below(limit) | Rule::Offsets(limit)) = rule;
-    let (kernel, len) =
-        (Narrow { from: indices.dtype, is_offsets: matches!(rule, Rule::Offsets(_)) }, out.layout.len());
-    let mut args = Args::new();
-    args.pointer(indices.address).value(indices.layout.strides()[0]).value(len as u32).value(limit as u64);
-    // SAFETY: both vectors have `len` elements.
-    unsafe { launch_over(queue, &kernel, len, args.pointer(out.address).pointer(fault)) }
+/// Combines a word from each of the block's `threads`, and gives all of them the result. It synchronises the block.
+pub(crate) fn reduce_in_block(word: Val<u64>, threads: u32, combine: fn(Val<u64>, Val<u64>) -> Val<u64>) -> Val<u64> {
+    let (lanes, warps) = (target().lanes, threads / target().lanes);
+    let words = shared_array::<u64>("warp words", warps);
+    words.at(warp_index()).store_if(lane_index().eq(0), word.reduce_lanes(lanes - 1, combine));
+    sync_block();
+    words.at(lane_index() % warps).load().reduce_lanes(warps - 1, combine)
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -137,8 +107,6 @@ pub(super) fn gather(queue: &Queue, source: &RawArray, bytes: usize, at: &RawArr
 
 pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {
     vec![
-        Listed::new("indices/narrow", Narrow { from: DType::I64, is_offsets: false }, target),
-        Listed::new("indices/narrow-offsets", Narrow { from: DType::I32, is_offsets: true }, target),
         Listed::new("indices/count-below", CountBelow(DType::U16), target),
         Listed::new("indices/gather", Gather { words: 4 }, target),
     ]

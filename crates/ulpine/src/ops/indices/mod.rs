@@ -4,10 +4,11 @@
 
 mod cpu;
 mod maps;
+mod narrow;
 pub(crate) mod radix;
 
-pub(crate) use cpu::{elements, elements_mut, for_each_index};
-pub(crate) use maps::{THREADS, bisect, item_index, launch_over, widened};
+pub(crate) use cpu::{elements, elements_mut};
+pub(crate) use maps::{THREADS, bisect, item_index, launch_over, reduce_in_block, widened};
 use ulpine_kernel::Target;
 
 use super::registry::Listed;
@@ -78,16 +79,6 @@ impl<'a> Unchecked<'a> {
         self.array.layout.len()
     }
 
-    /// A `u32` copy. An element that breaks `rule` is noted in word `place` of `faults`, for [`Self::verdict`].
-    pub(crate) fn narrow(self, device: &Device, rule: Rule, faults: &RawArray, place: usize) -> Result<RawArray> {
-        let (out, fault) = (words(device, self.len())?, faults.address_of(place as i64));
-        match device.queue() {
-            Some(queue) => maps::narrow(queue, self.array, rule, &out, fault)?,
-            None => cpu::narrow(self.array, rule, &out, faults, place),
-        }
-        Ok(out)
-    }
-
     /// The error, if any, that a fault word stands for: 0, or the complement of the first bad position.
     pub(crate) fn verdict(self, rule: Rule, fault: u32) -> Result<()> {
         if fault == 0 {
@@ -116,6 +107,35 @@ impl<'a> Unchecked<'a> {
     }
 }
 
+/// What the check of a vector found.
+struct Report {
+    /// For [`Unchecked::verdict`].
+    fault: u32,
+    /// Of valid offsets, a bound on the difference of two neighbours.
+    longest: u32,
+}
+
+/// Checked `u32` copies of two vectors and, if the first holds offsets, a bound on the length of a row.
+///
+/// The host waits for the check, but not for the work that `meanwhile` queues.
+pub(crate) fn narrow_pair(
+    device: &Device,
+    vectors: [(Unchecked, Rule); 2],
+    meanwhile: &dyn Fn() -> Result<()>,
+) -> Result<([RawArray; 2], u32)> {
+    let copies = [words(device, vectors[0].0.len())?, words(device, vectors[1].0.len())?];
+    let jobs = [0, 1].map(|i| (vectors[i].0.array, vectors[i].1, &copies[i]));
+    let reports = match device.queue() {
+        Some(queue) => narrow::run(queue, jobs, meanwhile)?,
+        None => {
+            meanwhile()?;
+            jobs.map(|(indices, rule, out)| Report { fault: cpu::narrow(indices, rule, out), longest: u32::MAX })
+        }
+    };
+    vectors.iter().zip(&reports).try_for_each(|((vector, rule), report)| vector.verdict(*rule, report.fault))?;
+    Ok((copies, reports[0].longest))
+}
+
 /// Positions sorted by key, with those of one key in their first order.
 pub(crate) struct Groups {
     /// Key `k` has the members from `offsets[k]` up to `offsets[k + 1]`.
@@ -138,7 +158,9 @@ pub(crate) fn group_unchecked(
     faults: &RawArray,
 ) -> Result<Groups> {
     let Some(queue) = device.queue() else {
-        let narrow = keys.narrow(device, Rule::Below(bound), faults, 0)?;
+        let narrow = words(device, keys.len())?;
+        // SAFETY: `faults` is the caller's new vector of `u32`, on the CPU.
+        unsafe { elements_mut::<u32>(faults)[0] = cpu::narrow(keys.array, Rule::Below(bound), &narrow) };
         return cpu::group(&narrow, bound.max(keys.len().min(1)), payload);
     };
     let sorted = radix::sort(device, queue, keys.array, payload, bound, Some(faults.address))?;
@@ -175,5 +197,5 @@ pub(crate) fn gather(device: &Device, source: &RawArray, positions: &RawArray) -
 }
 
 pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
-    maps::kernels(target).into_iter().chain(radix::kernels(target)).collect()
+    [narrow::kernels, maps::kernels, radix::kernels].iter().flat_map(|kernels| kernels(target)).collect()
 }

@@ -12,9 +12,9 @@ use crate::ops::registry::Listed;
 use crate::{Device, Result};
 
 /// The most bits in a digit.
-pub(crate) const DIGIT_BITS: u32 = 8;
+const DIGIT_BITS: u32 = 8;
 /// At most one for each thread of a block.
-pub(crate) const DIGITS: u32 = THREADS;
+const DIGITS: u32 = THREADS;
 
 /// The keys that one block deals.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -47,20 +47,13 @@ impl Tile {
 }
 
 /// One pass of the sort.
-pub(crate) struct Pass {
+struct Pass {
     /// Keys are below this.
-    pub bound: usize,
+    bound: usize,
     /// The bits to sort by.
-    pub digit: Range<u32>,
+    digit: Range<u32>,
     /// For keys that are not known to be in range: where to report one that is not, which then counts as 0.
-    pub fault: Option<u64>,
-    /// What the dealt keys are cut down to.
-    pub key_type: DType,
-}
-
-/// The bits of a key below `bound`.
-pub(crate) fn key_bits(bound: usize) -> u32 {
-    bound.next_power_of_two().ilog2()
+    fault: Option<u64>,
 }
 
 fn key_type(bound: usize) -> DType {
@@ -71,8 +64,6 @@ fn key_type(bound: usize) -> DType {
 pub(crate) struct Dealt {
     pub keys: RawArray,
     pub payload: RawArray,
-    /// How many keys have each digit, unless there are none at all.
-    pub totals: RawArray,
 }
 
 /// Sorts a vector of `keys` below `bound`, and gives them with their first positions or their elements of `payload`.
@@ -85,45 +76,29 @@ pub(crate) fn sort(
     fault: Option<u64>,
 ) -> Result<Dealt> {
     // Narrow digits make long runs, so the passes share the bits evenly.
-    let bits = key_bits(bound).max(1);
+    let bits = bound.next_power_of_two().ilog2().max(1);
     let passes = bits.div_ceil(DIGIT_BITS);
-    let pass = |i: u32, fault| Pass {
-        bound,
-        digit: i * bits / passes..(i + 1) * bits / passes,
-        fault,
-        key_type: key_type(bound),
-    };
+    let pass = |i: u32, fault| Pass { bound, digit: i * bits / passes..(i + 1) * bits / passes, fault };
     let first = deal(device, queue, keys, payload, pass(0, fault))?;
     (1..passes).try_fold(first, |last, i| deal(device, queue, &last.keys, Some(&last.payload), pass(i, None)))
 }
 
 /// Sorts by one digit.
-pub(crate) fn deal(
-    device: &Device,
-    queue: &Queue,
-    keys: &RawArray,
-    payload: Option<&RawArray>,
-    pass: Pass,
-) -> Result<Dealt> {
+fn deal(device: &Device, queue: &Queue, keys: &RawArray, payload: Option<&RawArray>, pass: Pass) -> Result<Dealt> {
     let (len, digits) = (keys.layout.len(), 1u32 << pass.digit.len());
     let tile = Tile::of(queue, len);
     let tiles = len.div_ceil(tile.len() as usize);
-    let counts = words(device, tiles * digits as usize)?;
+    let (counts, totals) = (words(device, tiles * digits as usize)?, words(device, DIGITS as usize)?);
+    let key_type = key_type(pass.bound);
     let out = Dealt {
-        keys: RawArray::uninit(device, pass.key_type, &[len])?,
+        keys: RawArray::uninit(device, key_type, &[len])?,
         payload: RawArray::uninit(device, payload.map_or(DType::U32, |payload| payload.dtype), &[len])?,
-        totals: words(device, DIGITS as usize)?,
     };
     // The count also checks a caller's keys and makes a narrow copy, which is less for the deal to read.
-    let narrow = pass.fault.map(|_| RawArray::uninit(device, key_type(pass.bound), &[len])).transpose()?;
+    let narrow = pass.fault.map(|_| RawArray::uninit(device, key_type, &[len])).transpose()?;
     let own = narrow.as_ref().unwrap_or(keys);
     let count = Count { tile, from: keys.dtype, narrow: narrow.as_ref().map(|narrow| narrow.dtype) };
-    let deal = Deal {
-        tile,
-        from: own.dtype,
-        key_type: pass.key_type,
-        payload: payload.map(|payload| payload.dtype.unsigned()),
-    };
+    let deal = Deal { tile, from: own.dtype, key_type, payload: payload.map(|payload| payload.dtype.unsigned()) };
     let (mut counting, mut scanning) = (Args::new(), Args::new());
     counting.value(len as u32).value(pass.digit.start).value(digits);
     let mut dealing = counting.pointer(counts.address).pointer(own.address).clone();
@@ -132,8 +107,8 @@ pub(crate) fn deal(
         .value(keys.layout.strides()[0])
         .value(pass.bound as u64)
         .pointer(pass.fault.unwrap_or(0));
-    scanning.pointer(counts.address).value(tiles as u32).value(digits).pointer(out.totals.address);
-    dealing.pointer(out.totals.address).pointer(payload.map_or(0, |payload| payload.address));
+    scanning.pointer(counts.address).value(tiles as u32).value(digits).pointer(totals.address);
+    dealing.pointer(totals.address).pointer(payload.map_or(0, |payload| payload.address));
     dealing.pointer(out.keys.address).pointer(out.payload.address);
     // SAFETY: the counts add up to `len`, so every key is dealt to its own place below `len`.
     unsafe {
@@ -205,7 +180,7 @@ pub(crate) fn exclusive_scan_in_warp(value: Val<u32>) -> (Val<u32>, Val<u32>) {
 }
 
 /// The sum of `value` over the block's earlier threads. Only the first [`THREADS`] of its `threads` count.
-pub(crate) fn exclusive_scan_in_block(value: Val<u32>, threads: u32) -> Val<u32> {
+fn exclusive_scan_in_block(value: Val<u32>, threads: u32) -> Val<u32> {
     let warps = THREADS / target().lanes;
     let (totals, (before, total)) =
         (shared_array::<u32>("warp totals", threads / target().lanes), exclusive_scan_in_warp(value));
@@ -303,7 +278,7 @@ struct Deal {
 /// The lanes whose keys agree with this one's in each of `bits`.
 ///
 /// With masks that it cannot see through, the compiler tests each bit in one instruction and not three.
-pub(crate) fn lanes_alike(key: Val<u32>, bits: &[Val<u32>]) -> Val<Untyped> {
+fn lanes_alike(key: Val<u32>, bits: &[Val<u32>]) -> Val<Untyped> {
     bits.iter().fold(lane_mask(constant(u64::MAX)), |alike, bit| {
         let is_set = (key & *bit).ne(0);
         let set = lane_mask(ballot(is_set));
@@ -399,7 +374,7 @@ impl KernelSpec for Deal {
 
 pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {
     let tile = Tile::largest(target);
-    let deal = Deal { tile, from: DType::U16, key_type: DType::U8, payload: Some(DType::U32) };
+    let deal = Deal { tile, from: DType::U16, key_type: DType::U16, payload: Some(DType::U32) };
     vec![
         Listed::new("radix/count", Count { tile, from: DType::I64, narrow: Some(DType::U16) }, target),
         Listed::new("radix/scan", Scan, target),

@@ -96,16 +96,14 @@ impl RawSparse {
         ensure!(first.len() == expected, Value, "`{}` has {} elements; expected {expected}", indices[0].0, first.len());
         require_no_capture(device, "checking a sparse matrix", "make the matrix before the capture")?;
 
-        let (faults, rules) = (indices::zeroed_words(device, 2)?, [rule, Rule::Below(shape[1])]);
-        let [major, minor] =
-            [first.narrow(device, rules[0], &faults, 0)?, second.narrow(device, rules[1], &faults, 1)?];
-        let (values, faults) = (copied(values, device)?, indices::download(&faults)?);
-        first.verdict(rules[0], faults[0]).and_then(|()| second.verdict(rules[1], faults[1]))?;
+        let own = RawArray::uninit(device, values.dtype, values.shape())?;
+        let vectors = [(first, rule), (second, Rule::Below(shape[1]))];
+        let ([major, minor], longest) = indices::narrow_pair(device, vectors, &|| copy_raw(&own, values))?;
         let pattern = match axis {
-            Some(_) => Pattern::of_rows(shape, Rows::new(major, minor)),
+            Some(_) => Pattern::of_rows(shape, Rows::new(major, minor).no_longer_than(longest)),
             None => Pattern::of_coordinates(shape, [major, minor]),
         };
-        Ok(RawSparse::new(Arc::new(pattern), axis.unwrap_or(0), values))
+        Ok(RawSparse::new(Arc::new(pattern), axis.unwrap_or(0), own))
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {

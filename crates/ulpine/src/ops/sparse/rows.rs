@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::reuse::Reuse;
 use super::segments::Segments;
 use super::tiles::Tiles;
-use super::{cpu, spmm, spmv};
+use super::{SEGMENT, cpu, spmm, spmv};
 use crate::array::RawArray;
 use crate::device::Queue;
 use crate::device::library::once_found;
@@ -14,11 +14,16 @@ use crate::ops::copy::copy_raw;
 use crate::ops::indices::{require_no_capture, zeroed_words};
 use crate::{DType, Device, Layout, Result};
 
+/// From this many entries on, ordering the tasks pays within one product.
+const ORDERED_AT_ONCE: usize = 1 << 22;
+
 /// Checked, compressed rows. A GPU's plans for them are made at their first use.
 pub(crate) struct Rows {
     pub offsets: RawArray,
     /// Which row of the dense operand each entry stands for, unless the terms are [`Terms::Consecutive`].
     pub indices: RawArray,
+    /// As they were cut, and in the order that they are run in once they have been used.
+    cut: OnceLock<Segments>,
     segments: OnceLock<Segments>,
     tiles: OnceLock<Tiles>,
     reuse: OnceLock<Option<Reuse>>,
@@ -73,8 +78,13 @@ pub(crate) fn sum_type(dtype: DType) -> DType {
 
 impl Rows {
     pub(crate) fn new(offsets: RawArray, indices: RawArray) -> Rows {
-        let (segments, tiles, reuse, has_wanted_reuse) = Default::default();
-        Rows { offsets, indices, segments, tiles, reuse, has_wanted_reuse }
+        let (cut, segments, tiles, reuse, has_wanted_reuse) = Default::default();
+        Rows { offsets, indices, cut, segments, tiles, reuse, has_wanted_reuse }
+    }
+
+    /// Spares the plan, and its wait, if no row has to be cut.
+    pub(super) fn no_longer_than(self, longest: u32) -> Rows {
+        if longest <= SEGMENT { Rows { segments: Segments::default().into(), ..self } } else { self }
     }
 
     /// Rows for `index_add`, planned at once so that a single wait gives both the plan and the fault word.
@@ -100,12 +110,24 @@ impl Rows {
         self.indices.layout.len()
     }
 
-    pub(super) fn segments(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
-        once_found(&self.segments, || {
+    fn cut(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
+        let plan = || {
             require_planning_allowed(device)?;
-            let (segments, _) = Segments::plan(device, queue, self, &zeroed_words(device, Segments::REPORT_WORDS)?)?;
-            segments.ordered(device, queue, self)
-        })
+            Ok(Segments::plan(device, queue, self, &zeroed_words(device, Segments::REPORT_WORDS)?)?.0)
+        };
+        self.segments.get().map_or_else(|| once_found(&self.cut, plan), Ok)
+    }
+
+    fn ordered(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
+        once_found(&self.segments, || self.cut(device, queue)?.clone().ordered(device, queue, self))
+    }
+
+    /// Ordering a small matrix's takes longer than a product, so it waits for the second, unless that is being captured.
+    pub(super) fn segments(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
+        let is_due = self.segments.get().is_none()
+            && (self.cut.get().is_some() || self.entries() >= ORDERED_AT_ONCE)
+            && !queue.is_capturing()?;
+        if is_due { self.ordered(device, queue) } else { self.cut(device, queue) }
     }
 
     pub(super) fn tiles(&self, device: &Device, queue: &Queue) -> Result<&Tiles> {
@@ -113,7 +135,7 @@ impl Rows {
     }
 
     fn planned_reuse(&self, device: &Device, queue: &Queue) -> Result<Option<&Reuse>> {
-        let segments = self.segments(device, queue)?;
+        let segments = self.ordered(device, queue)?;
         let plan = || require_planning_allowed(device).and_then(|()| Reuse::plan(device, queue, self, segments));
         once_found(&self.reuse, plan).map(Option::as_ref)
     }
@@ -133,7 +155,7 @@ impl Rows {
 
     /// The memory of the plans made so far.
     pub(super) fn plan_bytes(&self) -> usize {
-        self.segments.get().map_or(0, |segments| segments.bytes)
+        self.segments.get().or(self.cut.get()).map_or(0, |segments| segments.bytes)
             + self.tiles.get().map_or(0, Tiles::bytes)
             + self.reuse.get().and_then(Option::as_ref).map_or(0, Reuse::bytes)
     }

@@ -19,6 +19,7 @@ pub(super) const NO_SLOT: u32 = u32::MAX;
 /// The tasks for the rows that are longer than a segment. Each is four words: start, end, slot and row.
 ///
 /// A task of level 0 sums entries. One of a later level sums the slots that the level before it filled.
+#[derive(Clone, Default)]
 pub(super) struct Segments {
     /// No level is empty.
     pub levels: Vec<RawArray>,
@@ -85,7 +86,7 @@ impl Segments {
         if self.is_skewed(rows) && self.long_rows < count && rows.entries() >= 4 * count && count < 1 << 29 {
             let (tasks, keys) = (RawArray::uninit(device, DType::U32, &[count, 4])?, indices::words(device, count)?);
             let mut args = Args::new();
-            args.pointer(rows.offsets.address).value(count as u32).pointer(tasks.address).pointer(keys.address);
+            args.pointer(read(&rows.offsets, device)?).value(count as u32).pointer(tasks.address).pointer(keys.address);
             // SAFETY: each thread writes the task and the key of one row.
             unsafe { launch_over(queue, &ListRows, count, &args) }?;
             let tasks = sorted(&tasks, &keys, SEGMENT as usize + 2)?;

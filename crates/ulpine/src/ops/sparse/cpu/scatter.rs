@@ -1,13 +1,26 @@
-//! `index_add` of single values with no sort. Each target's segment is summed where it lies, so the bits are the same.
+//! `index_add` of single values with no sort.
+//!
+//! Each target's segment is summed where it lies, which gives the module's order. Below `invariant`, many values are
+//! cut into parts by their number and that of the targets, for threads to share, and the parts' sums are added in order.
+
+use std::ops::Range;
 
 use half::{bf16, f16};
 
 use super::super::SEGMENT;
-use super::Real;
+use super::{Dense, NEAR_BYTES, Real};
 use crate::array::RawArray;
-use crate::ops::indices::{elements_mut, for_each_index};
-use crate::simd::{Half, Level, on_level};
-use crate::{DType, Device, Error, Result};
+use crate::simd::{Half, Level, on_level, prefetch};
+use crate::threads::Threads;
+use crate::{DType, Determinism, Device, Error, Result};
+
+const MAX_PARTS: usize = 8;
+/// The fewest values of a part, and the targets that a thread finishes at a time.
+const SHARE: usize = 1 << 15;
+/// Each part has sums of its own, so it needs this many values for each target.
+const VALUES_PER_TARGET: usize = 4;
+/// How many values ahead sums are fetched, if they are not near.
+const AHEAD: usize = 96;
 
 /// A target's unfinished segment.
 #[derive(Clone, Copy)]
@@ -17,23 +30,35 @@ struct Open<T> {
     terms: u32,
 }
 
+/// The sums of one part.
 struct Sums<'a, T> {
     open: &'a mut [Open<T>],
     /// Targets and the sums of their finished segments, in order.
     finished: Vec<(usize, T)>,
+    /// The first position whose index names no target.
+    fault: Option<usize>,
 }
 
 impl<T: Real> Sums<'_, T> {
-    /// `None` if there is no such target.
+    /// Adds the `value` at each position to the target that its `index` names.
     #[inline(always)]
-    fn add(&mut self, target: usize, value: T) -> Option<()> {
-        let open = self.open.get_mut(target)?;
-        if open.terms == SEGMENT {
-            self.finished.push((target, open.sum));
-            *open = Open { sum: T::ZERO, terms: 0 };
+    fn add(&mut self, positions: Range<usize>, index: impl Fn(usize) -> usize, value: impl Fn(usize) -> T) {
+        let (open, finished) = (&mut *self.open, &mut self.finished);
+        let fetched = if size_of_val(open) > NEAR_BYTES { positions.end.saturating_sub(AHEAD) } else { 0 };
+        for position in positions {
+            if position < fetched {
+                prefetch(open.as_ptr().wrapping_add(index(position + AHEAD)));
+            }
+            let target = index(position);
+            let Some(open) = open.get_mut(target) else { return self.fault = Some(position) };
+            let Open { mut sum, mut terms } = *open;
+            if terms == SEGMENT {
+                std::hint::cold_path();
+                finished.push((target, sum));
+                (sum, terms) = (T::ZERO, 0);
+            }
+            *open = Open { sum: sum + value(position), terms: terms + 1 };
         }
-        *open = Open { sum: open.sum + value, terms: open.terms + 1 };
-        Some(())
     }
 
     /// Adds up each target's segments in the same way, until one is left.
@@ -45,53 +70,104 @@ impl<T: Real> Sums<'_, T> {
                 let last = std::mem::replace(&mut self.open[target], Open { sum: T::ZERO, terms: 0 });
                 segments.extend((last.terms > 0).then_some((target, last.sum)));
             }
-            segments.into_iter().for_each(|(target, sum)| _ = self.add(target, sum));
+            self.add(0..segments.len(), |at| segments[at].0, |at| segments[at].1);
         }
     }
 }
 
 /// Adds `alpha` times the sums of `source` to `target`; or gives the first position whose index is out of range, and
-/// writes nothing. All three have one element in each row, and are ready for use on the CPU.
-pub(crate) fn scatter_values([target, index, source]: [&RawArray; 3], alpha: f64) -> Result<Option<usize>> {
-    let arrays = [target, index, source];
-    match target.dtype {
-        DType::F64 => scatter::<f64, f64>(arrays, alpha, |x| x, |x| x),
-        DType::F32 => scatter::<f32, f32>(arrays, alpha, |x| x, |x| x),
-        DType::F16 => scatter(arrays, alpha, <f16 as Half>::widen, Half::narrow),
-        _ => scatter(arrays, alpha, <bf16 as Half>::widen, Half::narrow),
+/// writes nothing. All three have one element in each row, `index` has as many as `source`, and they are ready for use
+/// on the CPU.
+pub(crate) fn scatter_values(arrays: [&RawArray; 3], alpha: f64, level: Determinism) -> Result<Option<usize>> {
+    let (targets, len) = (arrays[0].shape()[0], arrays[1].shape()[0]);
+    let most = if level == Determinism::Invariant { 1 } else { MAX_PARTS };
+    let parts = 1 << (len / (VALUES_PER_TARGET * targets).max(SHARE)).clamp(1, most).ilog2();
+    match arrays[0].dtype {
+        DType::F64 => scatter::<f64, f64>(arrays, alpha, parts, |x| x, |x| x),
+        DType::F32 => scatter::<f32, f32>(arrays, alpha, parts, |x| x, |x| x),
+        DType::F16 => scatter(arrays, alpha, parts, <f16 as Half>::widen, Half::narrow),
+        _ => scatter(arrays, alpha, parts, <bf16 as Half>::widen, Half::narrow),
     }
 }
 
 fn scatter<E: Copy, T: Real>(
-    [target, index, source]: [&RawArray; 3],
+    arrays @ [target, index, _]: [&RawArray; 3],
     alpha: f64,
+    parts: usize,
+    widen: impl Fn(E) -> T + Sync,
+    narrow: impl Fn(T) -> E + Sync,
+) -> Result<Option<usize>> {
+    let (targets, len, [out, indices, values]) = (target.shape()[0], index.shape()[0], arrays.map(Dense::of));
+    let (share, index_type) = (len.div_ceil(parts), index.dtype);
+    let room = RawArray::uninit(&Device::cpu(), DType::U64, &[parts, targets, size_of::<Open<T>>() / 8])?;
+    let new = |part: usize| {
+        let (mut finished, most) = (Vec::new(), 2 * (share / SEGMENT as usize));
+        finished.try_reserve(most).map_err(|_| Error::OutOfMemory(format!("cpu has no room for {most} sums")))?;
+        Ok((part, Sums { open: &mut [], finished, fault: None }))
+    };
+    let mut all = (0..parts).map(new).collect::<Result<Vec<_>>>()?;
+    let first_open = room.address;
+    Threads::for_work(parts, 1)?.for_each(all.iter_mut(), |(part, sums)| {
+        let positions = *part * share..len.min((*part + 1) * share);
+        // SAFETY: the room has `targets` segments for each part, which only that part's thread clears and uses. The
+        // positions are below `len`, the rows of `index` and of the source, and each is read as its own type.
+        unsafe {
+            let open = (first_open as *mut Open<T>).add(*part * targets);
+            open.write_bytes(0, targets);
+            sums.open = std::slice::from_raw_parts_mut(open, targets);
+            let value = |at: usize| widen(values.row::<E>(at).read());
+            match index_type {
+                DType::I32 => sums.add(positions, |at| indices.row::<i32>(at).read() as usize, value),
+                DType::U32 => sums.add(positions, |at| indices.row::<u32>(at).read() as usize, value),
+                _ => sums.add(positions, |at| indices.row::<u64>(at).read() as usize, value),
+            }
+        }
+        sums.settle();
+    });
+    if let Some(position) = all.iter().find_map(|(_, sums)| sums.fault) {
+        return Ok(Some(position));
+    }
+
+    let ([(_, first), later @ ..], level) = (&mut all[..], Level::new()) else { return Ok(None) };
+    Threads::for_work(parts * targets, SHARE)?.for_each(
+        first.open.chunks_mut(SHARE).enumerate(),
+        |(number, totals)| {
+            let start = number * SHARE;
+            on_level!(level, _simd => {
+                for (_, sums) in &*later {
+                    for (total, open) in totals.iter_mut().zip(&sums.open[start..]) {
+                        *total = Open { sum: total.sum + open.sum, terms: total.terms | open.terms };
+                    }
+                }
+                let (alpha, address) = (T::rounded(alpha), out.row::<E>(start) as u64);
+                // With a constant stride, the compiler uses vectors.
+                // SAFETY: these rows are `target`'s, and only this chunk's.
+                unsafe {
+                    match out.stride {
+                        1 => finish(Dense { address, stride: 1 }, totals, alpha, &widen, &narrow),
+                        stride => finish(Dense { address, stride }, totals, alpha, &widen, &narrow),
+                    }
+                }
+            });
+        },
+    );
+    Ok(None)
+}
+
+/// # Safety
+/// `out` has a row of one `E` for each total, which nothing else uses meanwhile.
+#[inline(always)]
+unsafe fn finish<E: Copy, T: Real>(
+    out: Dense,
+    totals: &[Open<T>],
+    alpha: T,
     widen: impl Fn(E) -> T,
     narrow: impl Fn(T) -> E,
-) -> Result<Option<usize>> {
-    let targets = target.shape()[0];
-    let room = Device::cpu().zeros_of(DType::U64, &[targets, size_of::<Open<T>>() / 8])?;
-    // SAFETY: the room is new, and is that many zeroed segments.
-    let open = unsafe { std::slice::from_raw_parts_mut(elements_mut::<u64>(room.raw()).as_mut_ptr().cast(), targets) };
-    let mut sums = Sums { open, finished: Vec::new() };
-    let most = 2 * (source.shape()[0] / SEGMENT as usize);
-    sums.finished.try_reserve(most).map_err(|_| Error::OutOfMemory(format!("cpu has no room for {most} sums")))?;
-
-    let [(to, to_stride), (from, from_stride)] =
-        [target, source].map(|array| (array.address as *mut E, array.layout.strides()[0] as isize));
-    let fault = for_each_index(index, |position, index| {
-        // SAFETY: `source` has an element for each index.
-        sums.add(index, widen(unsafe { from.offset(position as isize * from_stride).read() })).is_some()
-    });
-    if fault.is_none() {
-        sums.settle();
-        on_level!(Level::new(), _simd => for (row, open) in sums.open.iter().enumerate() {
-            // SAFETY: the row is one of `target`'s. Rewriting one that has no terms spares a branch.
-            unsafe {
-                let out = to.offset(row as isize * to_stride);
-                let new = narrow(T::rounded(alpha).fma(open.sum, widen(out.read())));
-                out.write(std::hint::select_unpredictable(open.terms > 0, new, out.read()));
-            }
-        });
+) {
+    for (row, total) in totals.iter().enumerate() {
+        // SAFETY: the caller's promise.
+        let out = unsafe { &mut *out.row::<E>(row) };
+        // Rewriting a row that has no terms spares a branch.
+        *out = std::hint::select_unpredictable(total.terms > 0, narrow(alpha.fma(total.sum, widen(*out))), *out);
     }
-    Ok(fault)
 }
