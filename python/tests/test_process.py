@@ -56,6 +56,26 @@ def test_a_forked_child_can_multiply():
         np.testing.assert_array_equal(pool.apply_async(square, [a]).get(timeout=60), expected)
 
 
+PINNED_LATER = """
+import os, numpy as np, ulpine as up
+x, cores = np.ones(1 << 20, np.float32), lambda: [os.sched_getaffinity(int(t)) for t in os.listdir("/proc/self/task")]
+for _ in range(300):
+    up.tanh(x)
+kept = min(cores(), key=len)
+for thread in os.listdir("/proc/self/task"):
+    os.sched_setaffinity(int(thread), kept)
+for _ in range(50):
+    up.tanh(x)
+assert all(each <= kept for each in cores()), (kept, cores())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only on Linux do helpers choose their cores")
+def test_helpers_stay_on_the_cores_that_the_user_allows():
+    ran = python("-c", PINNED_LATER)
+    assert ran.returncode == 0, ran.stderr
+
+
 def test_calls_keep_nothing():
     a, out = random(8, 8), random(8, 8)
     references = sys.getrefcount(a), sys.getrefcount(out)

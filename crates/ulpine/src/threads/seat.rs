@@ -13,12 +13,12 @@ cfg_select! {
             unsafe { libc::sched_getcpu() as usize }
         }
 
-        /// The cores that this thread may run on.
-        fn allowed() -> Option<cpu_set_t> {
+        /// The cores that a thread may run on, where 0 is this one.
+        fn allowed(thread: libc::pid_t) -> Option<cpu_set_t> {
             // SAFETY: zeros are an empty set, and the call writes no more than the size that it is given.
             unsafe {
                 let mut cores = std::mem::zeroed();
-                (libc::sched_getaffinity(0, size_of::<cpu_set_t>(), &mut cores) == 0).then_some(cores)
+                (libc::sched_getaffinity(thread, size_of::<cpu_set_t>(), &mut cores) == 0).then_some(cores)
             }
         }
 
@@ -32,11 +32,14 @@ cfg_select! {
                 if core != current_core() || core >= 8 * size_of::<cpu_set_t>() {
                     return;
                 }
-                let Some(mut cores) = allowed() else { return };
+                let (Some(mut cores), Some(of_process)) = (allowed(0), allowed(std::process::id() as _)) else { return };
                 // SAFETY: both cores' numbers were checked against the size of a set, which the call is given too.
                 unsafe {
-                    // Any other set is one that the user has chosen since.
-                    if let Some((given_up, kept)) = &self.0 && libc::CPU_EQUAL(kept, &cores) {
+                    // The user may since have pinned this thread, or the whole process to the very cores that it kept.
+                    if let Some((given_up, kept)) = &self.0
+                        && libc::CPU_EQUAL(kept, &cores)
+                        && libc::CPU_ISSET(*given_up, &of_process)
+                    {
                         libc::CPU_SET(*given_up, &mut cores);
                     }
                     libc::CPU_CLR(core, &mut cores);
@@ -50,7 +53,7 @@ cfg_select! {
         #[test]
         fn a_thread_gives_up_one_core_at_a_time() {
             // SAFETY: it only reads the set.
-            let count = || unsafe { libc::CPU_COUNT(&allowed().unwrap()) };
+            let count = || unsafe { libc::CPU_COUNT(&allowed(0).unwrap()) };
             std::thread::spawn(move || {
                 let (mut seat, all) = (Seat::default(), count());
                 (0..20).for_each(|_| seat.leave(current_core()));
