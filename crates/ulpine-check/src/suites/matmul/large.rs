@@ -1,6 +1,6 @@
 //! Products that fill a real GPU, and sizes that 32-bit indices cannot reach.
 
-use ulpine::{Array, DType, Determinism, Layout, Matmul};
+use ulpine::{Array, DType, Determinism, Layout, Matmul, f16};
 
 use super::inputs;
 use super::problem::{Problem, Size, labelled};
@@ -14,6 +14,7 @@ const SIZES: [Size; 4] = [[1700, 1500, 200], [70_000, 3, 130], [3, 70_000, 130],
 pub(super) fn declare(suite: &mut Suite) {
     let large_gpu = Need::GpuMemory(40 << 30);
     suite.case("Beyond2To31/elements", many_elements).requires(large_gpu);
+    suite.case("Beyond2To31/rows", many_rows).requires(Need::GpuMemory(8 << 30));
     suite.case("Beyond2To31/offsets", far_apart).requires(Need::Hardware);
     suite.cases("Large", labelled(SIZES), large).requires(Need::Hardware).at_each_precision();
     suite.case("LargeBatch", large_batch).requires(Need::Hardware).at_each_precision();
@@ -66,6 +67,16 @@ fn far_apart(context: &Context) -> Checked {
         runs.iter().try_for_each(|run| problem.judge(&run.values, &run.how))?;
     }
     Ok(())
+}
+
+/// Panels with as many rows as any can have, for the kernel that counts them in its steps.
+fn many_rows(context: &Context) -> Checked {
+    let (device, rows) = (&context.device, 1 << 31);
+    let (a, b) = (device.upload(&[2.0, 3.0].map(f16::from_f32))?, device.upload(&[5.0, 7.0].map(f16::from_f32))?);
+    let call = Matmul::new().determinism(Determinism::Off).kernel("patches");
+    let out = call.run(&a.broadcast_to(&[rows, 2])?, &b)?;
+    let spread = out.view().sliced(0, 0..rows, (1 << 28) - 1)?.to_vec()?;
+    same_bits(&spread, &[f16::from_f32(31.0); 9])
 }
 
 /// An operand and a result of more than 2^31 elements each, made of one block of rows over and over.

@@ -74,7 +74,10 @@ impl Band {
     fn prefetch(&self, k: Val<u32>, rank: Val<u32>, sharers: Val<u32>) {
         let in_sector = SECTOR_BYTES / self.lines[0].dtype().size() as u32;
         let (lines, step) = if self.along_k { (self.lines.len(), in_sector) } else { (1, 1) };
-        range(rank * step, k).step_by(sharers * step).run(|k| (0..lines).for_each(|line| self.at(line, k).prefetch()));
+        // There may be 2^28 sharers, whose steps would overflow.
+        range(rank.min(k) * step, k)
+            .step_by(sharers.min(k + 1) * step)
+            .run(|k| (0..lines).for_each(|line| self.at(line, k).prefetch()));
     }
 
     /// Every line's value, at each of `count` values of K from `k` on.
