@@ -9,6 +9,7 @@ use super::super::product::Extent;
 use super::direct::DirectShape;
 use super::doubles::DoublesShape;
 use super::fma::FmaShape;
+use super::grid::tile_count;
 use super::layout::{Encoding, GROUP, STEP};
 use super::merge::{Layers, Merge};
 use super::patches::SIDE;
@@ -160,7 +161,7 @@ impl Machine {
         let Extent { batch, m, n, k } = request.extent;
         let (m, n) = if shape.transposes(m, n) { (n, m) } else { (m, n) };
         let FmaShape { tile, each, depth, resident, refined } = shape;
-        let blocks = (batch as f64 * layers * shape.tiles(m, n) as f64 / self.multiprocessors).ceil();
+        let blocks = (batch as f64 * layers * tile_count(tile, m, n) as f64 / self.multiprocessors).ceil();
         let (rounds, steps) =
             ((blocks / f64::from(resident)).ceil(), tiles(if layers > 1.0 { SEGMENT } else { k }, depth));
 

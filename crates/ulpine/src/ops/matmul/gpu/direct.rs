@@ -13,7 +13,7 @@ use ulpine_kernel::prelude::*;
 
 use super::super::product::Product;
 use super::epilogue::{Epilogue, EpilogueSpec};
-use super::grid::{TileGrid, TilePlace};
+use super::grid::{TileGrid, TilePlace, tile_count};
 use super::guard::{Guard, GuardBuffers, Line};
 use super::hopper::{first_place, write_slice};
 use super::layout::{BLOCK_BYTES, CORE, CORE_BYTES, GROUP, STEP};
@@ -52,7 +52,7 @@ impl DirectShape {
     }
 
     pub(super) fn tiles(&self, layers: usize, m: usize, n: usize) -> usize {
-        layers * m.div_ceil(self.tile[0] as usize) * n.div_ceil(self.tile[1] as usize)
+        layers * tile_count(self.tile, m, n)
     }
 
     fn plane_bytes(&self, side: usize) -> u32 {

@@ -33,6 +33,11 @@ pub(super) struct TilePlace {
     pub corner: [Val<u32>; 2],
 }
 
+/// The tiles in one output of `m`×`n`.
+pub(super) fn tile_count(tile: [u32; 2], m: usize, n: usize) -> usize {
+    m.div_ceil(tile[0] as usize) * n.div_ceil(tile[1] as usize)
+}
+
 impl TileGrid {
     pub(super) fn declare(tile: [u32; 2]) -> TileGrid {
         let [count, whole_bands] = ["tiles", "whole_bands"].map(param);
@@ -44,7 +49,7 @@ impl TileGrid {
     /// Pushes the grid of a `product` that is written as `layers` matrices, and gives its count.
     pub(super) fn push(tile: [u32; 2], product: &Product, layers: usize, args: &mut Args) -> usize {
         let (rows, columns) = (product.m.div_ceil(tile[0] as usize), product.n.div_ceil(tile[1] as usize));
-        let (count, band) = (layers * rows * columns, BAND as usize);
+        let (count, band) = (layers * tile_count(tile, product.m, product.n), BAND as usize);
         args.value(count as u32).value((rows / band) as u32);
         [rows * columns, band * columns, rows % band, product.batch].iter().for_each(|x| Divisor::push(*x, args));
         count

@@ -7,6 +7,7 @@ use ulpine_kernel::{DType, Target};
 use super::bound;
 use super::doubles::DoublesShape;
 use super::fma::FmaShape;
+use super::grid::tile_count;
 use super::layout::Encoding;
 use super::portable::Warps;
 use super::tiling::{Engine, TensorShape};
@@ -85,13 +86,10 @@ impl FmaShape {
         self.tile[0] * 2 <= self.tile[1] && self.tile[0] < 64
     }
 
-    pub(super) fn tiles(&self, m: usize, n: usize) -> usize {
-        m.div_ceil(self.tile[0] as usize).saturating_mul(n.div_ceil(self.tile[1] as usize))
-    }
-
     /// Whether outputs of `m`×`n` are better transposed, since that spares much padding.
     pub(super) fn transposes(&self, m: usize, n: usize) -> bool {
-        self.is_thin() && self.tiles(n, m) < self.tiles(m, n) - self.tiles(m, n) / 8
+        let upright = tile_count(self.tile, m, n);
+        self.is_thin() && tile_count(self.tile, n, m) < upright - upright / 8
     }
 }
 

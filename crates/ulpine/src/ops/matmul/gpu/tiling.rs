@@ -7,7 +7,7 @@ use ulpine_kernel::prelude::*;
 
 use super::super::product::Product;
 use super::epilogue::{Epilogue, EpilogueSpec};
-use super::grid::{TileGrid, TilePlace};
+use super::grid::{TileGrid, TilePlace, tile_count};
 use super::guard::{Guard, GuardBuffers};
 use super::layout::{Encoding, GROUP, PackedLines, PackedParam};
 use super::mapped::Reading;
@@ -44,7 +44,7 @@ pub(super) enum Engine {
 impl TensorShape {
     /// The tiles in `layers` outputs of `m`×`n`.
     pub(super) fn tiles(&self, layers: usize, m: usize, n: usize) -> usize {
-        layers * m.div_ceil(self.tile[0] as usize) * n.div_ceil(self.tile[1] as usize)
+        layers * tile_count(self.tile, m, n)
     }
 
     /// Whether it reads operands where they lie, if they are aligned.

@@ -12,7 +12,7 @@ use ulpine_kernel::tile::*;
 use super::super::SEGMENT;
 use super::super::product::{Extent, Matrices, Product};
 use super::epilogue::{Epilogue, EpilogueSpec, Fragment};
-use super::grid::{TileGrid, TilePlace};
+use super::grid::{TileGrid, TilePlace, tile_count};
 use super::merge::Layers;
 use super::params::Operands;
 use super::portable::Warps;
@@ -64,7 +64,7 @@ impl DoublesShape {
 
     pub(super) fn tiles(&self, Extent { batch, m, n, .. }: Extent) -> usize {
         let (m, n) = if self.is_thin() { (m.min(n), m.max(n)) } else { (m, n) };
-        batch * m.div_ceil(self.tile[0] as usize) * n.div_ceil(self.tile[1] as usize)
+        batch * tile_count(self.tile, m, n)
     }
 
     /// Lengths to cut K into, which give each multiprocessor from one block to as many as it holds.
