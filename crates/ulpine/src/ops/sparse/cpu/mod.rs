@@ -1,20 +1,23 @@
 //! The CPU's kernels, which sum in the same order as the GPU's.
 
+mod numbers;
 mod sampled;
 mod scatter;
 
-use std::ops::{Add, Mul, Range};
+use std::marker::PhantomData;
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
+use half::{bf16, f16};
+use numbers::{Real, Stored};
 pub(super) use sampled::sample;
 pub(crate) use scatter::scatter_values;
 
 use super::{Gathered, Rows, SEGMENT, Terms};
 use crate::array::RawArray;
-use crate::expr::cpu::{Runs, conversion};
 use crate::ops::copy::copy_raw;
 use crate::ops::indices::elements;
-use crate::simd::{LINE_BYTES, Level, load, load_first, on_level, prefetch, prefetch_into, store_first};
+use crate::simd::{LINE_BYTES, Level, on_level, prefetch, prefetch_into};
 use crate::threads::Threads;
 use crate::{DType, Result};
 
@@ -32,30 +35,6 @@ const SCATTERED_BYTES: usize = 1 << 18;
 const NEAR_BYTES: usize = 512 << 10;
 /// Rows that SpMV advances together, since each step waits for the last. Four would be packed into a vector, slowly.
 const CHAINS: usize = 3;
-
-trait Real: SimdFloatElement + bytemuck::Pod + PartialEq + Add<Output = Self> + Mul<Output = Self> + Send + Sync {
-    const ZERO: Self;
-    const ONE: Self;
-    fn rounded(scalar: f64) -> Self;
-    fn fma(self, factor: Self, addend: Self) -> Self;
-}
-
-macro_rules! reals {
-    ($($type:ty),*) => {$(
-        impl Real for $type {
-            const ZERO: Self = 0.0;
-            const ONE: Self = 1.0;
-            fn rounded(scalar: f64) -> Self {
-                scalar as Self
-            }
-            #[inline(always)]
-            fn fma(self, factor: Self, addend: Self) -> Self {
-                self.mul_add(factor, addend)
-            }
-        }
-    )*};
-}
-reals!(f32, f64);
 
 /// A matrix with contiguous rows. The address is an integer so that threads can share it.
 #[derive(Clone, Copy)]
@@ -83,16 +62,20 @@ impl<T: Real> Scaling<T> {
     /// # Safety
     /// `out` is valid.
     #[inline(always)]
-    unsafe fn store(self, out: *mut T, sum: T) {
+    unsafe fn store<Y: Stored<T>>(self, out: *mut Y, sum: T) {
         let Scaling(alpha, beta) = self;
         // SAFETY: the caller's promise.
-        unsafe { out.write(if beta == T::ZERO { alpha * sum } else { alpha.fma(sum, beta * out.read()) }) }
+        unsafe {
+            out.write(Y::narrow(if beta == T::ZERO { alpha * sum } else { alpha.fma(sum, beta * out.read().widen()) }))
+        }
     }
 }
 
-/// A sum over rows. Whoever makes one sees to it that each index is a row of `x`, and each row one of `out`.
+/// A sum in `T` over rows, from an `x` of `X` to an `out` of `Y`.
+///
+/// Whoever makes one sees to it that each index is a row of `x`, and each row one of `out`.
 #[derive(Clone, Copy)]
-struct Sum<'a, T> {
+struct Sum<'a, T, X, Y> {
     offsets: &'a [u32],
     indices: Option<&'a [u32]>,
     values: Option<&'a [T]>,
@@ -100,6 +83,7 @@ struct Sum<'a, T> {
     out: Dense,
     width: usize,
     scaling: Scaling<T>,
+    types: PhantomData<(X, Y)>,
 }
 
 /// Ranges of rows that have about equally many entries and rows.
@@ -121,7 +105,7 @@ fn shares(offsets: &[u32], threads: Threads) -> impl Iterator<Item = Range<usize
     (0..count).map(move |share| boundary(share)..boundary(share + 1))
 }
 
-impl<T: Real> Sum<'_, T> {
+impl<T: Real, X: Stored<T>, Y: Stored<T>> Sum<'_, T, X, Y> {
     fn run(&self, may_share: bool) -> Result<()> {
         let rows = self.offsets.len() - 1;
         let work = (self.offsets[rows] - self.offsets[0]) as usize + rows;
@@ -155,10 +139,11 @@ impl<T: Real> Sum<'_, T> {
         let weighted = |x: Dense| {
             // SAFETY: the offsets were checked against the number of entries.
             move |entry: usize| unsafe {
-                (*values.get_unchecked(entry), x.row::<T>(*indices.get_unchecked(entry) as usize).cast_const())
+                (*values.get_unchecked(entry), x.row::<X>(*indices.get_unchecked(entry) as usize).cast_const())
             }
         };
-        match (self.width, self.indices.is_some() && self.values.is_some()) {
+        let is_plain = const { size_of::<X>() == size_of::<T>() && size_of::<Y>() == size_of::<T>() };
+        match (self.width, is_plain && self.indices.is_some() && self.values.is_some()) {
             (1, true) if x.stride == 1 => self.dot_rows(rows, is_ours, weighted(Dense { stride: 1, ..x })),
             (1, _) => self.dot_rows(rows, is_ours, |entry| self.term(entry)),
             (_, true) => self.wide_rows(simd, rows, is_ours, weighted(x)),
@@ -179,14 +164,18 @@ impl<T: Real> Sum<'_, T> {
         let count = offsets.len() - 1;
         let dtype = if size_of::<T>() == 8 { DType::F64 } else { DType::F32 };
         let slots = RawArray::uninit(&crate::Device::cpu(), dtype, &[count, self.width])?;
-        Sum { offsets: &offsets, out: Dense::of(&slots), scaling: Scaling(T::ONE, T::ZERO), ..*self }.run(may_share)?;
-        let out = Dense { address: self.out.row::<T>(row) as u64, ..self.out };
-        Sum { offsets: &[0, count as u32], indices: None, values: None, x: Dense::of(&slots), out, ..*self }.run(false)
+        let (Sum { indices, values, x, width, scaling, .. }, slots) = (*self, Dense::of(&slots));
+        let (plain, out) = (Scaling(T::ONE, T::ZERO), Dense { address: self.out.row::<Y>(row) as u64, ..self.out });
+        Sum::<T, X, T> { offsets: &offsets, indices, values, x, out: slots, width, scaling: plain, types: PhantomData }
+            .run(may_share)?;
+        let offsets = &[0, count as u32];
+        Sum::<T, T, Y> { offsets, indices: None, values: None, x: slots, out, width, scaling, types: PhantomData }
+            .run(false)
     }
 
     /// An entry's value and its row of `x`.
     #[inline(always)]
-    fn term(&self, entry: usize) -> (T, *const T) {
+    fn term(&self, entry: usize) -> (T, *const X) {
         // SAFETY: the offsets were checked against the number of entries.
         unsafe {
             let index = self.indices.map_or(entry, |indices| *indices.get_unchecked(entry) as usize);
@@ -213,19 +202,31 @@ impl<T: Real> Sum<'_, T> {
         &self,
         rows: Range<usize>,
         is_ours: &mut impl FnMut(usize, usize) -> bool,
-        term: impl Fn(usize) -> (T, *const T),
+        term: impl Fn(usize) -> (T, *const X),
     ) {
         const LONGEST: usize = SEGMENT as usize;
         let (sum, mut row, fewest) = (*self, rows.start, usize::from(self.values.is_none()));
         // SAFETY: the promise that comes with a `Sum`; each row has one thread.
-        let store = |row: usize, total: T| unsafe { sum.scaling.store(sum.out.row(row), total) };
+        let store = |row: usize, total: T| unsafe { sum.scaling.store(sum.out.row::<Y>(row), total) };
         while row < rows.end {
             if row + CHAINS <= rows.end {
                 let group: [_; CHAINS] = std::array::from_fn(|member| sum.entries(row + member));
-                if group.iter().all(|entries| (fewest..=LONGEST).contains(&entries.len())) {
+                let all_have = |least: usize, most| group.iter().all(|entries| (least..=most).contains(&entries.len()));
+                if all_have(fewest, LONGEST) {
                     sum.fetch(group[0].start..group[CHAINS - 1].end);
                     (row..).zip(chains(group, &term)).for_each(|(row, total)| store(row, total));
                     row += CHAINS;
+                    continue;
+                }
+                // A row with little more than one segment has nothing of its own to advance beside that.
+                if all_have(LONGEST / 2, 2 * LONGEST) {
+                    sum.fetch(group[0].start..group[CHAINS - 1].end);
+                    let heads = group.clone().map(|entries| entries.start..entries.end.min(entries.start + LONGEST));
+                    for (entries, head) in group.into_iter().zip(chains(heads, &term)) {
+                        let tail = entries.start + LONGEST..entries.end;
+                        store(row, if tail.is_empty() { head } else { T::ZERO + head + chain(tail, T::ZERO, &term) });
+                        row += 1;
+                    }
                     continue;
                 }
             }
@@ -240,7 +241,7 @@ impl<T: Real> Sum<'_, T> {
 
     /// The sum of the sums of the segments of `entries`, which are made two at a time.
     #[inline(always)]
-    fn of_segments(&self, entries: Range<usize>, term: impl Fn(usize) -> (T, *const T)) -> T {
+    fn of_segments(&self, entries: Range<usize>, term: impl Fn(usize) -> (T, *const X)) -> T {
         let (mut total, mut first) = (T::ZERO, entries.start);
         while first < entries.end {
             let [middle, end] = [1, 2].map(|segments| entries.end.min(first + segments * SEGMENT as usize));
@@ -267,7 +268,7 @@ impl<T: Real> Sum<'_, T> {
         simd: S,
         rows: Range<usize>,
         is_ours: &mut impl FnMut(usize, usize) -> bool,
-        term: impl Fn(usize) -> (T, *const T) + Copy,
+        term: impl Fn(usize) -> (T, *const X) + Copy,
     ) {
         let (sum, lanes) = (*self, <T::Native<S> as SimdBase<S>>::LEN);
         // Where the rows are in order, the processor's own prefetching does better.
@@ -306,7 +307,7 @@ impl<T: Real> Sum<'_, T> {
         row: usize,
         column: usize,
         fetched: usize,
-        term: impl Fn(usize) -> (T, *const T),
+        term: impl Fn(usize) -> (T, *const X),
     ) -> usize {
         let (splat, lanes) = (
             #[inline(always)]
@@ -323,15 +324,13 @@ impl<T: Real> Sum<'_, T> {
                 for entry in first..end {
                     if entry < fetched {
                         let later = term(entry + AHEAD).1.add(column);
-                        for line in 0..size_of_val(&chains).div_ceil(LINE_BYTES) {
+                        for line in 0..(VECTORS * lanes * size_of::<X>()).div_ceil(LINE_BYTES) {
                             prefetch(later.wrapping_byte_add(line * LINE_BYTES));
                         }
                     }
                     let (value, x) = term(entry);
                     for (vector, chain) in chains.iter_mut().enumerate() {
-                        let x = x.add(column + vector * lanes);
-                        let x: T::Native<S> =
-                            if vector + 1 < VECTORS { load(simd, x) } else { load_first(simd, x, left(vector)) };
+                        let x = X::load(simd, x.add(column + vector * lanes), left(vector));
                         *chain = splat(value).mul_add_precise(x, *chain);
                     }
                 }
@@ -342,16 +341,16 @@ impl<T: Real> Sum<'_, T> {
                 (0..VECTORS).for_each(|vector| sums[vector] += chains[vector]);
                 first = end;
             }
-            let out = self.out.row::<T>(row).add(column);
+            let out = self.out.row::<Y>(row).add(column);
             for (vector, sum) in sums.into_iter().enumerate() {
                 let result = match beta == T::ZERO {
                     true => splat(alpha) * sum,
                     false => {
-                        let old: T::Native<S> = load_first(simd, out.add(vector * lanes), left(vector));
+                        let old = Y::load(simd, out.add(vector * lanes), left(vector));
                         splat(alpha).mul_add_precise(sum, splat(beta) * old)
                     }
                 };
-                store_first(result, out.add(vector * lanes), left(vector));
+                Y::store::<S>(result, out.add(vector * lanes), left(vector));
             }
         }
         VECTORS
@@ -360,13 +359,13 @@ impl<T: Real> Sum<'_, T> {
 
 /// Takes a chain past a term of a [`Sum`].
 #[inline(always)]
-fn step<T: Real>((value, x): (T, *const T), sum: T) -> T {
+fn step<T: Real, X: Stored<T>>((value, x): (T, *const X), sum: T) -> T {
     // SAFETY: the promise that comes with a `Sum`.
-    value.fma(unsafe { *x }, sum)
+    value.fma(unsafe { *x }.widen(), sum)
 }
 
 #[inline(always)]
-fn chain<T: Real>(entries: Range<usize>, mut sum: T, term: impl Fn(usize) -> (T, *const T)) -> T {
+fn chain<T: Real, X: Stored<T>>(entries: Range<usize>, mut sum: T, term: impl Fn(usize) -> (T, *const X)) -> T {
     for entry in entries {
         sum = step(term(entry), sum);
     }
@@ -375,7 +374,10 @@ fn chain<T: Real>(entries: Range<usize>, mut sum: T, term: impl Fn(usize) -> (T,
 
 /// Several chains from zero, side by side as far as the shortest goes.
 #[inline(always)]
-fn chains<T: Real, const N: usize>(entries: [Range<usize>; N], term: impl Fn(usize) -> (T, *const T)) -> [T; N] {
+fn chains<T: Real, X: Stored<T>, const N: usize>(
+    entries: [Range<usize>; N],
+    term: impl Fn(usize) -> (T, *const X),
+) -> [T; N] {
     let (mut sums, common) = ([T::ZERO; N], entries.iter().map(Range::len).min().unwrap_or(0));
     for done in 0..common {
         for (sum, entries) in sums.iter_mut().zip(&entries) {
@@ -388,26 +390,9 @@ fn chains<T: Real, const N: usize>(entries: [Range<usize>; N], term: impl Fn(usi
     sums
 }
 
-/// `array` as `dtype`, one of which is computed in the other, in a new row-major array.
-fn converted(array: &RawArray, dtype: DType) -> Result<RawArray> {
-    const SHARE: usize = 1 << 17;
-    let (new, len) = (RawArray::uninit(&array.device, dtype, array.shape())?, array.layout.len());
-    if dtype == array.dtype {
-        return copy_raw(&new, array).map(|()| new);
-    }
-    let array = if array.layout.is_row_major() { array } else { &converted(array, array.dtype)? };
-    Threads::for_work(len, SHARE)?.for_each((0..len).step_by(SHARE), |first| {
-        let [out, from] = [&new, array].map(|array| array.address_of(first as i64) as *mut u8);
-        let runs = Runs { level: Level::new(), out, operands: [from; 3], len: SHARE.min(len - first) };
-        // SAFETY: both arrays are row-major, and the shares of the new one do not meet.
-        unsafe { conversion(array.dtype, dtype)(&runs) }
-    });
-    Ok(new)
-}
-
 pub(super) fn sum_rows(rows: &Rows, job: &Gathered) -> Result<()> {
-    fn typed<T: Real>(rows: &Rows, job: &Gathered) -> Result<()> {
-        let sum = Sum {
+    fn typed<T: Real, E: Stored<T>>(rows: &Rows, job: &Gathered) -> Result<()> {
+        let sum = Sum::<T, E, E> {
             offsets: elements(&rows.offsets),
             indices: (job.terms != Terms::Consecutive).then(|| elements(&rows.indices)),
             values: job.values.map(elements),
@@ -415,15 +400,21 @@ pub(super) fn sum_rows(rows: &Rows, job: &Gathered) -> Result<()> {
             out: Dense::of(job.out),
             width: job.out.shape()[1],
             scaling: Scaling(T::rounded(job.alpha), T::rounded(job.beta)),
+            types: PhantomData,
         };
         sum.run(true)
     }
-    let Gathered { x, out, .. } = *job;
-    if out.dtype.is_half() || (out.shape()[1] > 1 && out.layout.strides()[1] != 1) {
-        let summed = super::rows::sum_type(out.dtype);
-        let (x, staged) = (if x.dtype == summed { x.clone() } else { converted(x, summed)? }, converted(out, summed)?);
-        sum_rows(rows, &Gathered { x: &x, out: &staged, ..*job })?;
-        return copy_raw(out, &if out.dtype == summed { staged } else { converted(&staged, out.dtype)? });
+    let out = job.out;
+    if out.shape()[1] > 1 && out.layout.strides()[1] != 1 {
+        let staged = RawArray::uninit(&out.device, out.dtype, out.shape())?;
+        copy_raw(&staged, out)?;
+        sum_rows(rows, &Gathered { out: &staged, ..*job })?;
+        return copy_raw(out, &staged);
     }
-    if out.dtype == DType::F64 { typed::<f64>(rows, job) } else { typed::<f32>(rows, job) }
+    match out.dtype {
+        DType::F64 => typed::<f64, f64>(rows, job),
+        DType::F32 => typed::<f32, f32>(rows, job),
+        DType::F16 => typed::<f32, f16>(rows, job),
+        _ => typed::<f32, bf16>(rows, job),
+    }
 }

@@ -169,7 +169,8 @@ impl<T: Real> Sample<'_, T> {
                 let place = origins.map_or(entry, |origins| origins[entry] as usize);
                 // SAFETY: `out` and the values have a place for each entry, and the origins name each place once.
                 unsafe {
-                    scaling.store(out.row(place), values.map_or(*sum, |values| *values.get_unchecked(place) * *sum))
+                    scaling
+                        .store(out.row::<T>(place), values.map_or(*sum, |values| *values.get_unchecked(place) * *sum))
                 };
             }
         }

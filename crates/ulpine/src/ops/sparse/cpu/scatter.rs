@@ -8,9 +8,9 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::super::SEGMENT;
-use super::{Dense, NEAR_BYTES, Real};
+use super::{Dense, NEAR_BYTES, Real, Stored};
 use crate::array::RawArray;
-use crate::simd::{Half, Level, on_level, prefetch};
+use crate::simd::{Level, on_level, prefetch};
 use crate::threads::Threads;
 use crate::{DType, Determinism, Device, Error, Result};
 
@@ -83,19 +83,17 @@ pub(crate) fn scatter_values(arrays: [&RawArray; 3], alpha: f64, level: Determin
     let most = if level == Determinism::Invariant { 1 } else { MAX_PARTS };
     let parts = 1 << (len / (VALUES_PER_TARGET * targets).max(SHARE)).clamp(1, most).ilog2();
     match arrays[0].dtype {
-        DType::F64 => scatter::<f64, f64>(arrays, alpha, parts, |x| x, |x| x),
-        DType::F32 => scatter::<f32, f32>(arrays, alpha, parts, |x| x, |x| x),
-        DType::F16 => scatter(arrays, alpha, parts, <f16 as Half>::widen, Half::narrow),
-        _ => scatter(arrays, alpha, parts, <bf16 as Half>::widen, Half::narrow),
+        DType::F64 => scatter::<f64, f64>(arrays, alpha, parts),
+        DType::F32 => scatter::<f32, f32>(arrays, alpha, parts),
+        DType::F16 => scatter::<f16, f32>(arrays, alpha, parts),
+        _ => scatter::<bf16, f32>(arrays, alpha, parts),
     }
 }
 
-fn scatter<E: Copy, T: Real>(
+fn scatter<E: Stored<T>, T: Real>(
     arrays @ [target, index, _]: [&RawArray; 3],
     alpha: f64,
     parts: usize,
-    widen: impl Fn(E) -> T + Sync,
-    narrow: impl Fn(T) -> E + Sync,
 ) -> Result<Option<usize>> {
     let (targets, len, [out, indices, values]) = (target.shape()[0], index.shape()[0], arrays.map(Dense::of));
     let (share, index_type) = (len.div_ceil(parts), index.dtype);
@@ -115,7 +113,7 @@ fn scatter<E: Copy, T: Real>(
             let open = (first_open as *mut Open<T>).add(*part * targets);
             open.write_bytes(0, targets);
             sums.open = std::slice::from_raw_parts_mut(open, targets);
-            let value = |at: usize| widen(values.row::<E>(at).read());
+            let value = |at: usize| values.row::<E>(at).read().widen();
             match index_type {
                 DType::I32 => sums.add(positions, |at| indices.row::<i32>(at).read() as usize, value),
                 DType::U32 => sums.add(positions, |at| indices.row::<u32>(at).read() as usize, value),
@@ -144,8 +142,8 @@ fn scatter<E: Copy, T: Real>(
                 // SAFETY: these rows are `target`'s, and only this chunk's.
                 unsafe {
                     match out.stride {
-                        1 => finish(Dense { address, stride: 1 }, totals, alpha, &widen, &narrow),
-                        stride => finish(Dense { address, stride }, totals, alpha, &widen, &narrow),
+                        1 => finish::<E, T>(Dense { address, stride: 1 }, totals, alpha),
+                        stride => finish::<E, T>(Dense { address, stride }, totals, alpha),
                     }
                 }
             });
@@ -157,17 +155,11 @@ fn scatter<E: Copy, T: Real>(
 /// # Safety
 /// `out` has a row of one `E` for each total, which nothing else uses meanwhile.
 #[inline(always)]
-unsafe fn finish<E: Copy, T: Real>(
-    out: Dense,
-    totals: &[Open<T>],
-    alpha: T,
-    widen: impl Fn(E) -> T,
-    narrow: impl Fn(T) -> E,
-) {
+unsafe fn finish<E: Stored<T>, T: Real>(out: Dense, totals: &[Open<T>], alpha: T) {
     for (row, total) in totals.iter().enumerate() {
         // SAFETY: the caller's promise.
         let out = unsafe { &mut *out.row::<E>(row) };
         // Rewriting a row that has no terms spares a branch.
-        *out = std::hint::select_unpredictable(total.terms > 0, narrow(alpha.fma(total.sum, widen(*out))), *out);
+        *out = std::hint::select_unpredictable(total.terms > 0, E::narrow(alpha.fma(total.sum, out.widen())), *out);
     }
 }
