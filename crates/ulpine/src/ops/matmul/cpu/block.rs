@@ -31,6 +31,8 @@ pub(super) struct Worker<'a, E: Stored> {
     /// Chains that are part of the way through a segment.
     chains: Matrix<E::Sum>,
     totals: Matrix<E::Sum>,
+    /// C, if the segments are added up there and not in `totals`.
+    in_place: Option<Matrix<E::Sum>>,
 }
 
 impl<'a, E: Stored> Worker<'a, E> {
@@ -46,7 +48,9 @@ impl<'a, E: Stored> Worker<'a, E> {
         let width = plan.block_columns.next_multiple_of(plan.lanes);
         let panel = plan.panel.min(width);
         let panels = if plan.feed == Feed::Packed { width.div_ceil(panel) } else { 0 };
-        let keeps_totals = job.k > SEGMENT && plain_outputs(job).is_none();
+        // Threads that kept adding into the same rows of C would take its cache lines from each other.
+        let in_place = plain_outputs(job).filter(|_| job.k <= SEGMENT || !plan.shares_rows);
+        let keeps_totals = job.k > SEGMENT && in_place.is_none();
         let worker = Self {
             job,
             plan,
@@ -54,6 +58,7 @@ impl<'a, E: Stored> Worker<'a, E> {
             packed_b: Matrix { batch_stride: (depth * panel) as isize, ..take(panels * depth, panel) },
             chains: take(if depth < job.k.min(SEGMENT) { rows } else { 0 }, width),
             totals: take(if keeps_totals { rows } else { rows.min(plan.band) }, width),
+            in_place,
         };
         (worker, used)
     }
@@ -96,13 +101,17 @@ impl<'a, E: Stored> Worker<'a, E> {
         let (a, b) = self.operands(block);
         for first in segments.clone().step_by(self.plan.lanes) {
             let (count, k) = (self.plan.lanes.min(segments.end - first), first * SEGMENT);
+            let (target, add) = self.target(block, sink, first);
             for row in 0..block.rows {
-                let deliver = |column: usize, sums: &[E::Sum]| {
-                    for (segment, &sum) in (first..).zip(sums) {
-                        let (target, add) = self.target(block, sink, segment);
-                        let target = target.at(row, column);
-                        // SAFETY: the target covers the block, and holds earlier segments' sums when `add` is set.
-                        unsafe { target.write(if add { *target + sum } else { sum }) };
+                // SAFETY: the target covers the block, in a matrix for each segment if they are kept apart. Otherwise it
+                // holds earlier segments' sums when `add` is set.
+                let deliver = |column: usize, sums: &[E::Sum]| unsafe {
+                    if let Sink::Apart { .. } = sink {
+                        (0..).zip(sums).for_each(|(lane, &sum)| target.in_batch(lane).at(row, column).write(sum));
+                    } else {
+                        let total = target.at(row, column);
+                        let first = if add { *total + sums[0] } else { sums[0] };
+                        total.write(sums[1..].iter().fold(first, |total, &sum| total + sum));
                     }
                 };
                 let (a, b) = (a.cast().at(row, k), b.cast().starting_at(k, 0));
@@ -124,7 +133,7 @@ impl<'a, E: Stored> Worker<'a, E> {
         let is_last = ks.end == self.job.k;
         let ends_segment = is_last || ks.end.is_multiple_of(SEGMENT);
         let apart = matches!(sink, Sink::Apart { .. });
-        let finishes = is_last && !apart && plain_outputs(self.job).is_none();
+        let finishes = is_last && !apart && self.in_place.is_none();
         let (target, add) =
             if ends_segment { self.target(block, sink, ks.start / SEGMENT) } else { (self.chains, false) };
 
@@ -176,8 +185,7 @@ impl<'a, E: Stored> Worker<'a, E> {
     fn target(&self, block: Block, sink: Sink<E::Sum>, segment: usize) -> (Matrix<E::Sum>, bool) {
         match sink {
             Sink::Outputs => {
-                let in_c =
-                    plain_outputs(self.job).map(|c| c.in_batch(block.batch).starting_at(block.row, block.column));
+                let in_c = self.in_place.map(|c| c.in_batch(block.batch).starting_at(block.row, block.column));
                 (in_c.unwrap_or(self.totals), segment > 0)
             }
             Sink::Apart { sums, first } => (sums.in_batch(segment - first), false),

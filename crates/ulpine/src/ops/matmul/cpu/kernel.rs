@@ -35,6 +35,11 @@ const fn tile_vectors<S: Simd>() -> usize {
     }
 }
 
+#[inline(always)]
+fn lanes<S: Simd, T: Sum>(_: S) -> usize {
+    Vector::<S, T>::LEN
+}
+
 /// The lanes of a vector of `T`, and the columns of a register tile.
 pub(super) fn widths<T: Sum>(level: Level) -> (usize, usize) {
     fn on<S: Simd, T: Sum>(_: S) -> (usize, usize) {
@@ -112,7 +117,7 @@ unsafe fn panels<S: Simd, T: Sum, const ROWS: usize>(simd: S, strip: Strip<T>) {
             match (strip.columns - column).div_ceil(lanes) {
                 8.. if const { ROWS == 1 } && may_join => tiles::<S, T, ROWS, 8>(simd, &strip, b, column),
                 4.. if widest >= 4 || may_join => tiles::<S, T, ROWS, 4>(simd, &strip, b, column),
-                3.. if const { tile_vectors::<S>() >= 3 } => tiles::<S, T, ROWS, 3>(simd, &strip, b, column),
+                3 if widest >= 3 || may_join => tiles::<S, T, ROWS, 3>(simd, &strip, b, column),
                 2.. if const { tile_vectors::<S>() >= 2 } => tiles::<S, T, ROWS, 2>(simd, &strip, b, column),
                 _ => tiles::<S, T, ROWS, 1>(simd, &strip, b, column),
             }
@@ -249,8 +254,9 @@ unsafe fn dots<S: Simd, T: Sum, const ROWS: usize>(simd: S, strip: Strip<T>) {
         let mut segment = 0;
         while segment < segments {
             let k = segment * SEGMENT;
-            // Two segments of the same columns use other sets of the cache, but defeat its prefetcher.
-            let is_long = pairs && !is_wide && !strip.prefetch && k + 2 * SEGMENT <= strip.depth;
+            // Two segments of the same columns use other sets of the cache, but defeat its own prefetcher.
+            let is_long =
+                pairs && !is_wide && (!strip.prefetch || strip.is_one_run()) && k + 2 * SEGMENT <= strip.depth;
             // SAFETY: each start is that of a segment in a column of the strip, and a pair's segments are equally long.
             unsafe {
                 if is_wide || is_long {
@@ -303,8 +309,6 @@ unsafe fn dot_segment<S: Simd, T: Sum, const ROWS: usize, const STARTS: usize>(
     let (lanes, stride, b) = (Vector::<S, T>::LEN, strip.b.column_stride, Matrix { row_stride: 1, ..strip.b });
     let (len, columns) = (SEGMENT.min(strip.depth - starts[0][0]), strip.columns - starts[0][1]);
     let mut chains = [[Vector::<S, T>::splat(simd, T::default()); ROWS]; STARTS];
-    // Short columns that lie close together are fetched as the one run that later vectors' make.
-    let is_one_run = stride.unsigned_abs() < (2 * strip.depth).min(PAGE_BYTES / size_of::<T>());
     let mut done = 0;
     // Takes `$steps` steps from every start, from squares that have `$loaded` elements of `$columns` columns.
     macro_rules! take {
@@ -325,7 +329,7 @@ unsafe fn dot_segment<S: Simd, T: Sum, const ROWS: usize, const STARTS: usize>(
     }
     while done + lanes <= len {
         for [k, column] in starts {
-            if is_one_run {
+            if strip.is_one_run() {
                 prefetch_run(b.at(0, column + 2 * lanes).wrapping_add((k + done) * lanes), lanes * lanes);
             } else if strip.prefetch && is_widest::<S>() {
                 (0..lanes).for_each(|lane| prefetch(b.at(k + done, column + lane).wrapping_byte_add(AHEAD_BYTES)));
@@ -387,7 +391,8 @@ unsafe fn advance<S: Simd, T: Sum, const ROWS: usize>(
 /// so few chains would leave lanes idle. `deliver` takes each column's number and its sums.
 ///
 /// # Safety
-/// `count` is from 1 to the number of lanes, and that many whole segments are readable at `a` and in each column.
+/// `count` is from 1 to the number of lanes, and that many whole segments are readable at `a` and in each column, of which
+/// there is at least one.
 #[inline(never)]
 pub(super) unsafe fn dot_segments<T: Sum>(
     level: Level,
@@ -396,61 +401,79 @@ pub(super) unsafe fn dot_segments<T: Sum>(
     [count, columns]: [usize; 2],
     deliver: &dyn Fn(usize, &[T]),
 ) {
-    /// The square at `k`, while its share of the segments at `next` is fetched in the order that they lie in memory.
-    ///
-    /// # Safety
-    /// `count` whole segments are readable at `first`, and the square ends within a segment.
-    #[inline(always)]
-    unsafe fn square<S: Simd, T: Sum>(
-        simd: S,
-        [first, next]: [*const T; 2],
-        k: usize,
-        count: usize,
-    ) -> [Vector<S, T>; MAX_LANES] {
-        let lanes = Vector::<S, T>::LEN;
-        prefetch_run(next.wrapping_add(lanes * k), lanes * lanes);
-        // SAFETY: each of the `count` runs lies in its own segment.
-        unsafe {
-            match count == lanes {
-                true => load_square(simd, first.add(k), SEGMENT as isize, lanes, lanes),
-                false => load_square(simd, first.add(k), SEGMENT as isize, count, lanes),
-            }
+    // SAFETY: the caller's promise. Whole vectors of segments have a call with a constant count.
+    on_level!(level, simd => unsafe {
+        match lanes::<_, T>(simd) {
+            lanes if lanes == count => segments_in_lanes(simd, a, b, [lanes, columns], deliver),
+            _ => segments_in_lanes(simd, a, b, [count, columns], deliver),
         }
-    }
+    })
+}
 
-    #[inline(always)]
-    unsafe fn on<S: Simd, T: Sum>(
-        simd: S,
-        a: *const T,
-        b: Matrix<T>,
-        [count, columns]: [usize; 2],
-        deliver: &dyn Fn(usize, &[T]),
-    ) {
-        let (lanes, mut left) = (Vector::<S, T>::LEN, [const { MaybeUninit::uninit() }; SEGMENT]);
-        // SAFETY: `a` and each column have `count` whole segments, and all of `left` is written before it is read.
-        unsafe {
-            for column in 0..columns {
-                let next = if column + 1 < columns { b.at(0, column + 1) } else { b.at(lanes * SEGMENT, 0) };
-                let mut chains = Vector::<S, T>::splat(simd, T::default());
-                for k in (0..SEGMENT / lanes).map(|square| square * lanes) {
-                    // Transposing A here fills the gaps between the first column's steps.
-                    if column == 0 {
-                        let square = square(simd, [a, a.wrapping_add(lanes * SEGMENT)], k, count);
+/// # Safety
+/// As for [`dot_segments`].
+#[inline(always)]
+unsafe fn segments_in_lanes<S: Simd, T: Sum>(
+    simd: S,
+    a: *const T,
+    b: Matrix<T>,
+    [count, columns]: [usize; 2],
+    deliver: &dyn Fn(usize, &[T]),
+) {
+    let (lanes, mut left) = (Vector::<S, T>::LEN, [const { MaybeUninit::uninit() }; SEGMENT]);
+    let start = |column| if column < columns { b.at(0, column) } else { b.at(lanes * SEGMENT, column - columns) };
+    // Sums `$width` columns from `$first`. A lone chain waits for each step, so the first column's gaps are filled by
+    // transposing A into `left`, and the others' by a neighbour.
+    macro_rules! sum {
+        ($first:expr, $width:literal, $transposes_a:literal) => {{
+            let mut chains = [Vector::<S, T>::splat(simd, T::default()); $width];
+            for k in (0..SEGMENT / lanes).map(|square| square * lanes) {
+                // SAFETY: `a` and each column have `count` whole segments, and the first column writes all of `left`.
+                unsafe {
+                    if $transposes_a {
+                        let square = segment_square(simd, [a, a.wrapping_add(lanes * SEGMENT)], k, count);
                         for step in 0..lanes {
                             left[k + step].write(square[step]);
                         }
                     }
-                    let right = square(simd, [b.at(0, column), next], k, count);
-                    for step in 0..lanes {
-                        chains = right[step].mul_add_precise(left[k + step].assume_init(), chains);
+                    for (column, chains) in ($first..).zip(&mut chains) {
+                        let right = segment_square(simd, [b.at(0, column), start(column + $width)], k, count);
+                        for step in 0..lanes {
+                            *chains = right[step].mul_add_precise(left[k + step].assume_init(), *chains);
+                        }
                     }
                 }
+            }
+            for (column, chains) in ($first..).zip(chains) {
                 deliver(column, &chains.as_slice()[..count]);
             }
-        }
+            $width
+        }};
     }
-    // SAFETY: the caller's promise.
-    on_level!(level, simd => unsafe { on(simd, a, b, [count, columns], deliver) })
+    let mut done = sum!(0, 1, true);
+    while done + 1 < columns && !is_widest::<S>() {
+        done += sum!(done, 2, false);
+    }
+    while done < columns {
+        done += sum!(done, 1, false);
+    }
+}
+
+/// The square at `k` of some segments, while its share of those at `next` is fetched in the order that they lie in memory.
+///
+/// # Safety
+/// `count` whole segments are readable at `first`, and the square ends within a segment.
+#[inline(always)]
+unsafe fn segment_square<S: Simd, T: Sum>(
+    simd: S,
+    [first, next]: [*const T; 2],
+    k: usize,
+    count: usize,
+) -> [Vector<S, T>; MAX_LANES] {
+    let lanes = Vector::<S, T>::LEN;
+    prefetch_run(next.wrapping_add(lanes * k), lanes * lanes);
+    // SAFETY: each of the `count` runs lies in its own segment.
+    unsafe { load_square(simd, first.add(k), SEGMENT as isize, count, lanes) }
 }
 
 /// Loads `len` elements from each of `runs` runs that lie `stride` apart, and transposes them. Spare lanes repeat the last.
@@ -487,6 +510,12 @@ impl<T: Sum> Strip<T> {
             target: from_first(self.target),
             ..*self
         }
+    }
+
+    /// Whether B's contiguous columns are so short and close that they are fetched ahead as one run.
+    #[inline(always)]
+    fn is_one_run(&self) -> bool {
+        self.b.column_stride.unsigned_abs() < (2 * self.depth).min(PAGE_BYTES / size_of::<T>())
     }
 
     #[inline(always)]

@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::slice;
 
 use block::{Block, Sink, Worker};
-use matrix::{Matrix, Stored};
+use matrix::{Matrix, Stored, Sum};
 use plan::Plan;
 
 use super::product::{Matrices, Product};
@@ -72,9 +72,9 @@ impl<E: Stored> Job<E> {
 /// element of C may share its address with another, or with an input.
 pub(crate) unsafe fn multiply(product: &Product) -> Result<()> {
     let &Product { dtype, batch, m, n, k, .. } = product;
-    // Moving an element takes about as long as eight multiply-adds in vectors.
-    let work = [batch, m.saturating_add(8), n.saturating_add(8), k.saturating_add(8)];
-    let threads = Threads::for_work(work.into_iter().fold(1, usize::saturating_mul), GRAIN)?;
+    // Moving an element takes about as long as eight multiply-adds in vectors, and a step of a lone chain as 24.
+    let step = (m * n + 8 * (m + n)).max(24);
+    let threads = Threads::for_work(step.saturating_mul(k + 16).saturating_mul(batch), GRAIN)?;
     let (level, single) = (Level::new(), |scalar| scalar as f32);
     // SAFETY: each job is the caller's product, with the element type that it names.
     unsafe {
@@ -163,24 +163,33 @@ impl<E: Stored> Team<'_, E> {
                     // SAFETY: each segment has its own matrix of sums, and each running worker its own scratch.
                     unsafe { self.worker(worker).sum_segments(block, segments, Sink::Apart { sums, first }) };
                 });
-                for segment in first..end {
-                    let (sums, len) = (sums.in_batch(segment - first).pointer, m * n);
-                    // SAFETY: the round has written these sums, and the first segment's initialise the totals.
-                    unsafe {
-                        if segment == 0 {
-                            totals.pointer.copy_from_nonoverlapping(sums, len);
-                        } else {
-                            let totals = slice::from_raw_parts_mut(totals.pointer, len);
-                            totals
-                                .iter_mut()
-                                .zip(slice::from_raw_parts(sums, len))
-                                .for_each(|(total, &sum)| *total += sum);
-                        }
-                    }
-                }
+                // SAFETY: the round has written its sums, and an earlier one the totals unless this is the first.
+                unsafe { add_in_order(totals.pointer, sums.pointer, [end - first, m * n], first > 0) };
             }
             // SAFETY: the totals cover the block, and the other threads have finished.
             unsafe { epilogue::finish(self.plan.level, self.job, block, totals) };
+        }
+    }
+}
+
+/// Adds `count` runs of `len` sums in turn, starting from `totals` if they `have_begun`, and leaves the result there.
+///
+/// # Safety
+/// The runs, of which there is one or more, follow each other at `sums`. `totals` has room for one, apart from them.
+unsafe fn add_in_order<T: Sum>(totals: *mut T, sums: *const T, [count, len]: [usize; 2], have_begun: bool) {
+    // SAFETY: the caller vouches for both, and the totals are written before they are borrowed.
+    let (totals, sums) = unsafe {
+        if !have_begun {
+            totals.copy_from_nonoverlapping(sums, len);
+        }
+        let sums = slice::from_raw_parts(sums, count * len);
+        (slice::from_raw_parts_mut(totals, len), &sums[if have_begun { 0 } else { len }..])
+    };
+    match totals {
+        // A dot product has thousands of sums, whose total should stay in a register.
+        [total] => *total = sums.iter().fold(*total, |total, &sum| total + sum),
+        _ => {
+            sums.chunks_exact(len).for_each(|sums| totals.iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum))
         }
     }
 }

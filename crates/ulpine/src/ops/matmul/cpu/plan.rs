@@ -53,6 +53,8 @@ pub(super) struct Plan {
     pub(super) band: usize,
     pub(super) block_rows: usize,
     pub(super) block_columns: usize,
+    /// Whether threads work on blocks that lie side by side.
+    pub(super) shares_rows: bool,
     /// Whether threads take segments of the one block, and not blocks.
     pub(super) split_k: bool,
 }
@@ -65,15 +67,9 @@ impl Plan {
         let b_is_near = stays_near::<E>(k, b.row_stride);
         let by_columns = b.row_stride == 1 && (b.column_stride != 1 || n == 1);
 
-        // Each way transposes whole vectors: of segments, for every row and column; or of columns, for every segment.
-        let segments = k / SEGMENT;
-        let fills_more_lanes = m <= TILE_ROWS
-            && n <= 4 * lanes
-            && segments >= 2
-            && m * (1 + n) * segments.next_multiple_of(lanes) <= n.next_multiple_of(lanes) * segments;
         let feed = match () {
             () if !E::IS_SUM => Feed::Packed,
-            () if by_columns && a.column_stride == 1 && fills_more_lanes => Feed::Segments,
+            () if by_columns && a.column_stride == 1 && segments_fill_more_lanes([m, n, k], lanes) => Feed::Segments,
             () if by_columns && m <= TILE_ROWS && n > 1 => Feed::Columns,
             () if b.column_stride == 1 && (m <= FEW_ROWS || b_is_near) => Feed::Rows,
             () => Feed::Packed,
@@ -110,6 +106,7 @@ impl Plan {
             band: TILE_ROWS,
             block_rows: m,
             block_columns: n,
+            shares_rows: false,
             split_k: threads > 1
                 && batch < threads
                 && m * n <= FEW_OUTPUTS
@@ -145,7 +142,17 @@ impl Plan {
         }
         self.block_rows = m.min(strips.div_ceil(down) * TILE_ROWS);
         self.block_columns = n.min(panels.div_ceil(across) * unit);
+        self.shares_rows = threads > 1 && self.block_columns < n;
     }
+}
+
+/// Each way transposes whole vectors: of segments, for every row and column; or of columns, for every segment.
+fn segments_fill_more_lanes([m, n, k]: [usize; 3], lanes: usize) -> bool {
+    let segments = k / SEGMENT;
+    m <= TILE_ROWS
+        && n <= 4 * lanes
+        && segments >= 2
+        && m * (1 + n) * segments.next_multiple_of(lanes) <= n.next_multiple_of(lanes) * segments
 }
 
 /// Whether a segment of lines that lie `stride` apart stays in a first-level cache.
@@ -181,6 +188,9 @@ fn cycles<E: Stored>([m, n, k]: [usize; 3], [a, b, c]: [Matrix<E>; 3], lanes: us
     let vectors_of = |count: usize| ((count + lanes - 1) >> lanes.trailing_zeros()) as f32;
     let [down, vectors, squares] = [m, n, k].map(vectors_of);
     let shuffles = lanes.ilog2() as f32 + 0.5;
+    if a.column_stride == 1 && b.row_stride == 1 && segments_fill_more_lanes([m, n, k], lanes) {
+        return shuffles * squares * (m * (1 + n)) as f32;
+    }
     let [m, n, k, lanes] = [m, n, k, lanes].map(|count| count as f32);
     let transposed = |lines: f32| shuffles * lines * squares * lanes;
     let read_b = match (b.row_stride, b.column_stride) {
