@@ -17,7 +17,7 @@ use crate::{DType, Determinism, Device, Error, Result};
 const MAX_PARTS: usize = 8;
 /// The fewest values of a part, and the targets that a thread finishes at a time.
 const SHARE: usize = 1 << 15;
-/// Each part has sums of its own, so it needs this many values for each target.
+/// Each part has sums of its own, so it needs this many values for each target. With only two parts, one is enough.
 const VALUES_PER_TARGET: usize = 4;
 /// How many values ahead sums are fetched, if they are not near.
 const AHEAD: usize = 96;
@@ -81,7 +81,8 @@ impl<T: Real> Sums<'_, T> {
 pub(crate) fn scatter_values(arrays: [&RawArray; 3], alpha: f64, level: Determinism) -> Result<Option<usize>> {
     let (targets, len) = (arrays[0].shape()[0], arrays[1].shape()[0]);
     let most = if level == Determinism::Invariant { 1 } else { MAX_PARTS };
-    let parts = 1 << (len / (VALUES_PER_TARGET * targets).max(SHARE)).clamp(1, most).ilog2();
+    let having = |values_per_target: usize| len / (values_per_target * targets).max(SHARE);
+    let parts = 1 << having(VALUES_PER_TARGET).max(having(1).min(2)).clamp(1, most).ilog2();
     match arrays[0].dtype {
         DType::F64 => scatter::<f64, f64>(arrays, alpha, parts),
         DType::F32 => scatter::<f32, f32>(arrays, alpha, parts),
