@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
-use super::{load_first, store_first};
+use super::load_first;
 
 /// A float of 16 bits.
 pub(crate) trait Half: Copy {
@@ -138,7 +138,7 @@ pub(crate) unsafe fn load_halves<S: Simd, V: SimdBase<S>, H: Half>(simd: S, from
     wide
 }
 
-/// [`store_first`] of the float32 lanes of `V`, as 16-bit floats.
+/// [`store_first`](super::store_first) of the float32 lanes of `V`, as 16-bit floats.
 ///
 /// # Safety
 /// As for that.
@@ -178,16 +178,13 @@ unsafe fn load_few<S: Simd>(simd: S, from: *const u16, count: usize) -> S::u16s 
     }
 }
 
-/// [`store_first`] of fewer than half a vector. With no masks, moves of fixed sizes are quicker than one of any size.
+/// [`store_first`](super::store_first) of fewer than half a vector. Moves of fixed sizes are quicker than one of any size.
 #[inline(always)]
 unsafe fn store_few<S: Simd, V: SimdBase<S, Element = u16>>(few: V, to: *mut u16, count: usize) {
     // SAFETY: the caller vouches for `count` values, and each move lies among them.
     unsafe {
-        if V::LEN > 16 {
-            return store_first(few, to, count);
-        }
-        for size in [4, 2, 1] {
-            if count & size != 0 {
+        for size in [8, 4, 2, 1] {
+            if 2 * size < V::LEN && count & size != 0 {
                 let at = count & !(2 * size - 1);
                 to.add(at).copy_from_nonoverlapping(few.as_slice().as_ptr().add(at), size);
             }

@@ -118,18 +118,14 @@ pub(crate) unsafe fn store_first<S: Simd, V: SimdBase<S>>(vector: V, target: *mu
         if count >= V::LEN {
             return store(vector, target);
         }
+        if size_of::<V::Element>() < 4 {
+            return target.copy_from_nonoverlapping(vector.as_slice().as_ptr(), count);
+        }
         // AVX2 has a masked store too, but on AMD processors it is slower than the loop.
         #[cfg(target_arch = "x86_64")]
         if size_of::<V>() == 64 && vector.token().level().as_avx512().is_some() {
-            use std::arch::x86_64::*;
-            let (bytes, bits) = (count * size_of::<V::Element>(), std::mem::transmute_copy(&vector));
-            return match size_of::<V::Element>() {
-                4.. => _mm512_mask_storeu_epi32(target.cast(), (1 << (bytes / 4)) - 1, bits),
-                _ => _mm512_mask_storeu_epi8(target.cast(), (1 << bytes) - 1, bits),
-            };
-        }
-        if size_of::<V::Element>() < 4 {
-            return target.copy_from_nonoverlapping(vector.as_slice().as_ptr(), count);
+            let mask = (1 << (count * size_of::<V::Element>() / 4)) - 1;
+            return std::arch::x86_64::_mm512_mask_storeu_ps(target.cast(), mask, std::mem::transmute_copy(&vector));
         }
         for lane in 0..V::LEN {
             if lane < count {

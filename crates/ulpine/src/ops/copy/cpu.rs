@@ -33,10 +33,11 @@ pub(super) unsafe fn copy(plan: &Plan) -> Result<()> {
 pub(super) unsafe fn copy_on(level: Level, threads: Threads, plan: &Plan) {
     let Plan { inner, element, .. } = plan;
     let (mut across, mut outer, mut beside) = (plan.across, plan.outer.clone(), None);
+    let is_scalar = inner.size * element < 16 && across.to != inner.size as i64;
     // A tiny plane costs more to start than to copy, so a longer axis takes the place of its second side.
     if let Some(longest) = (0..outer.len()).max_by_key(|&axis| outer[axis].size)
         && plan.transposes()
-        && inner.size * across.size < TINY_PLANE
+        && inner.size * across.size < if is_scalar { 4 * TINY_PLANE } else { TINY_PLANE }
         && outer[longest].size >= TINY_PLANE
     {
         beside = Some(std::mem::replace(&mut across, outer.remove(longest)));

@@ -15,7 +15,7 @@ use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, ROWS};
 use crate::simd::{LINE_BYTES, Level};
 
 /// Arrays of this many bytes are taken to come from memory.
-const UNCACHED_BYTES: usize = 4 << 20;
+const UNCACHED_BYTES: usize = 16 << 20;
 /// A larger piece would be pushed out of the second-level cache by the next one.
 const PREFETCHED_BYTES: usize = 128 << 10;
 /// Runs that a fold takes: for its operand, and for its own levels.

@@ -1,6 +1,7 @@
 //! How a geometry is cut into pieces, and where those lie in its arrays.
 
 use super::script::weight_of;
+use crate::expr::program::Primitive::{Library, Portable};
 use crate::expr::program::{Action, Extent, Program};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
 
@@ -12,6 +13,8 @@ const GRAIN: usize = 1 << 19;
 const CACHED: usize = 1 << 22;
 /// From this many elements on, finding a piece's place costs less than copying it.
 const WORTH_A_PIECE: usize = 1 << 10;
+/// From this length on, storing a subtree's total costs less than copying its leaves.
+const LONG_SUBTREE: usize = 1 << 9;
 /// Shorter rows are folded side by side, since each would leave most of a vector idle.
 const SHORT_ROW: usize = 8;
 /// Up to this many interleaved rows are taken apart, for the same reason.
@@ -74,12 +77,14 @@ impl Tile {
 
         // A long program has many runs, which together must stay small.
         let most = (LARGEST >> (program.steps.len() / 64 + program.slots / 8).min(6)).max(1024);
-        let has_loops =
-            program.steps.iter().any(|step| step.extent == Extent::Element && !matches!(step.action, Action::Load(..)));
+        let actions = || program.steps.iter().filter(|step| step.extent == Extent::Element).map(|step| &step.action);
+        let has_loops = actions().any(|action| !matches!(action, Action::Load(..)));
+        let has_math = actions().any(|action| matches!(action, Action::Apply(Portable(_) | Library(_))));
+        // Arithmetic is quick enough to feel the cost of starting a piece, and seldom needs a run for its values.
         let usual = match has_folds {
-            true if has_loops || is_reread => most / 4,
-            true => most,
-            false => most / 2,
+            true if has_math => most / 4,
+            true if !has_loops && !is_reread => most,
+            _ => most / 2,
         };
         // A job that is barely worth sharing still needs several pieces for each thread.
         let (elements, weight) = (rows * counts[ALONG], weight_of(program));
@@ -93,6 +98,12 @@ impl Tile {
             && (geometry.sizes[ROWS][0] >= SQUARE || across || is_woven);
         let period = if is_periodic { geometry.sizes[ROWS][0] } else { rows.max(1) };
         let limits = [period, length];
+        // Across rows, keeping them whole spares further passes, but short lines of a large array come from memory slowly.
+        let least_width = match is_reread {
+            true => 64,
+            false if elements < CACHED => 256,
+            false => 1024,
+        };
 
         let mut size = [0; 2];
         if !has_folds {
@@ -102,18 +113,13 @@ impl Tile {
             // Cutting a row that is read again repeats the work before each fold, which costs more than a slower cache.
             let longest = if is_reread && rows >= MANY_ROWS { 4 * most } else { most };
             size[ALONG] = if length <= longest { length } else { usual };
-            size[ROWS] = (usual / size[ALONG]).max(if transposes { SQUARE.min(most / size[ALONG]) } else { 1 });
-        } else if length
-            <= most
-                / if is_reread {
-                    64
-                } else if elements < CACHED {
-                    256
-                } else {
-                    1024
-                }
-        {
-            // Whole rows spare further passes, but short lines of a large array come from memory slowly.
+            // A row with gaps is copied together, unless it can be cut at each of them.
+            let subtree = 1 << geometry.sizes[ALONG][0].max(1).trailing_zeros();
+            if !is_reread && geometry.sizes[ALONG].len() > 1 && subtree >= LONG_SUBTREE {
+                size[ALONG] = subtree.min(usual);
+            }
+            size[ROWS] = (usual / size[ALONG]).max(if transposes { SQUARE.min(longest / size[ALONG]) } else { 1 });
+        } else if length <= most / least_width {
             size = [(usual / length).max(64).next_multiple_of(SQUARE), length];
         } else {
             let wide = period.div_ceil(period.div_ceil(most / 32));

@@ -1,12 +1,12 @@
 //! Reductions, scans and searches of a piece's rows, with the lower levels of each row's tree in registers.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod reduce;
 mod scan;
 mod search;
 #[cfg(test)]
 mod tests;
-#[cfg(target_arch = "x86_64")]
-mod x86;
 
 use fearless_simd::prelude::*;
 use reduce::{Squared, Widened, reduce};

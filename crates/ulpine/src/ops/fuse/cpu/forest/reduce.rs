@@ -17,7 +17,7 @@ const BATCH: usize = 64;
 /// A long row is reduced in subtrees of this many leaves, so that their upper levels stay in the nearest cache.
 const STRETCH: usize = 1 << 13;
 const MOST_STRETCHES: usize = 32;
-/// How far ahead lines are fetched where several are read side by side.
+/// How far ahead values are fetched.
 const AHEAD_BYTES: usize = 2048;
 
 /// A type whose values are read into lanes of `T`.
@@ -202,15 +202,14 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         if SUM && T::IS_FLOAT && self.simd.level().as_avx2().is_some() {
             use std::mem::transmute_copy as cast;
 
-            use super::x86;
-            // SAFETY: each arm casts between vectors of one size, which is 64 bytes only on the level that has AVX-512.
+            use super::avx2;
+            // SAFETY: each arm casts between vectors of one size, and the level has AVX2.
             unsafe {
                 match (size_of::<T>(), size_of::<T::Vector<S>>()) {
-                    (4, 32) => return cast(&x86::singles_256(cast(&nodes))),
-                    (4, 64) => return cast(&x86::singles_512(cast(&nodes))),
+                    (4, 32) => return cast(&avx2::singles(cast(&nodes))),
                     (8, 32) => {
                         let [left, right] = cast::<_, [_; 2]>(&nodes);
-                        return self.pair(cast(&x86::doubles_256(left)), cast(&x86::doubles_256(right)));
+                        return self.pair(cast(&avx2::doubles(left)), cast(&avx2::doubles(right)));
                     }
                     _ => {}
                 }
@@ -249,6 +248,11 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         unsafe {
             for group in 0..groups {
                 let first = nodes.add(group * span);
+                // The tree's long chain of steps leaves the processor few loads to start early. Squares follow a sum.
+                if !E::IS_SQUARED {
+                    let lines = (0..span * size_of::<E>()).step_by(LINE_BYTES);
+                    lines.for_each(|at| prefetch(first.wrapping_byte_add(AHEAD_BYTES + at)));
+                }
                 macro_rules! loaded {
                     ($($node:literal)*) => { [$(self.load(first.add($node * Self::LANES))),*] };
                 }
