@@ -66,6 +66,8 @@ pub(super) fn declare(suite: &mut Suite) {
         ranges::<f64>(context, &[1023, 0, -880], 115..=135, f64::from_bits(1))
     });
     suite.case("Cancellation", cancellation).requires(Need::Gpu);
+    suite.case("CancellationAcrossLimbs", cancellation_across_limbs);
+    suite.case("NonFiniteAlpha", non_finite_alpha);
     suite.case("Outliers", outliers);
     let bad = [("few", [50, 700]), ("many", [50, 140_000]), ("large-target", [5000, 700])];
     suite.cases("BadIndex", bad, bad_index);
@@ -191,6 +193,26 @@ fn cancellation(context: &Context) -> Checked {
         &device.upload(&source[..])?,
     )?;
     same_bits(&target.to_vec()?, &[750.0; 4])
+}
+
+/// The halves of a tiny term, which a fixed-point sum holds in a lower limb than the whole, take it away exactly.
+fn cancellation_across_limbs(context: &Context) -> Checked {
+    let (device, [whole, half, rest]) = (&context.device, [-59, -60, -118].map(power_of_two));
+    let (mut target, source) = (device.zeros::<f64>(&[2])?, device.upload(&[1.0, whole, -half, -half, rest])?);
+    index_add(&mut target, &device.upload(&[1, 0, 0, 0, 0])?, &source)?;
+    same_bits(&target.to_vec()?, &[rest, 1.0])
+}
+
+/// It makes NaN of a sum of zero, and leaves a row that no index names.
+fn non_finite_alpha(context: &Context) -> Checked {
+    let device = &context.device;
+    let (index, source) = (device.upload(&[0, 0, 1])?, device.upload(&[1f32, -1.0, 0.0])?);
+    for alpha in [f64::INFINITY, f64::NAN, 1e300] {
+        let mut target = device.upload(&[1f32; 3])?;
+        IndexAdd::new().alpha(alpha).run(&mut target, &index, &source)?;
+        same_bits(&target.to_vec()?, &[f32::NAN, f32::NAN, 1.0])?;
+    }
+    Ok(())
 }
 
 /// Whichever kernel runs, the first bad index is named and nothing is written.

@@ -168,7 +168,9 @@ impl IndexAdd {
             let fault = scatter_values([target, index, source], self.alpha, level)?;
             return verdict(fault.map_or(0, |position| !(position as u32)));
         }
-        if let Some(queue) = device.queue().filter(|_| level < Determinism::Invariant)
+        // An exact scatter passes over sums of zero, which an infinite or NaN `alpha` must still reach.
+        if let Some(queue) =
+            device.queue().filter(|_| level < Determinism::Invariant && (self.alpha as f32).is_finite())
             && let Some(exact) = exact::Exact::of(queue, [target, index, source])
         {
             require_checking_allowed(device)?;

@@ -25,8 +25,18 @@ impl KernelSpec for Finish {
                 let sum = |place: &Place| {
                     let key = place.row * job.width + place.column;
                     let digit = |limb| job.sum(limb, key).load_if(place.exists, 0, Access::Streaming).cast::<i64>();
-                    let digits = (0..form.limbs()).rev().map(|limb| digit(limb).cast::<f64>());
-                    digits.fold(constant(0f64), |lower, digit| lower.mul_add(step_down, digit))
+                    let mut digits = Vec::from_iter((0..form.limbs()).map(digit));
+                    // Once each is within half a unit of the one above, they cannot cancel after they are rounded.
+                    for lower in (1..digits.len()).rev() {
+                        let bits = job.limb_bits;
+                        let carry = ((digits[lower] >> (bits - 1)) + 1) >> 1;
+                        digits[lower] = digits[lower] - (carry << bits);
+                        digits[lower - 1] = digits[lower - 1] + carry;
+                    }
+                    digits
+                        .iter()
+                        .rev()
+                        .fold(constant(0f64), |lower, digit| lower.mul_add(step_down, digit.cast::<f64>()))
                 };
                 for (place, sum) in places.iter().zip(Vec::from_iter(places.iter().map(sum))) {
                     when(sum.ne(0.0), || {
