@@ -33,8 +33,22 @@ def test_threads_get_the_same_bits():
         np.testing.assert_array_equal(list(pool.map(square, matrices)), list(map(square, matrices)))
 
 
-def test_the_interpreter_is_released():
-    a, woken, ran = random(400, 400), threading.Event(), []
+def few_values_with_much_work():
+    chain, v = up.fuse(lambda a, b, c: up.sum(up.exp(a * b - c))), random(150)
+    return partial(chain, v[:, None, None], v[:, None], v)
+
+
+def short_vector_by_many_entries():
+    rows = np.arange(400_000) % 100
+    return partial(up.matmul, up.Sparse.from_coo(rows, rows[::-1].copy(), random(400_000), (100, 100)), random(100))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: partial(square, random(400, 400)), few_values_with_much_work, short_vector_by_many_entries]
+)
+def test_the_interpreter_is_released(make):
+    call, woken, ran = make(), threading.Event(), []
+    call()
     other = threading.Thread(target=lambda: ran.append(woken.wait()))
     interval = sys.getswitchinterval()
     # With so long an interval, the other thread runs only if a call lets it.
@@ -42,7 +56,7 @@ def test_the_interpreter_is_released():
     try:
         other.start()
         woken.set()
-        assert any(up.matmul(a, a) is not None and ran for _ in range(200))
+        assert any(call() is not None and ran for _ in range(200))
     finally:
         sys.setswitchinterval(interval)
         other.join()

@@ -12,7 +12,7 @@ fn copy<'py>(x: &Bound<'py, PyAny>, out: Option<&Bound<'py, PyAny>>) -> Result<B
     let call = Call::new("x", x, None)?;
     let x = call.read("x", x)?;
     let (result, mut out) = call.output(out, x.shape(), x.dtype())?;
-    call.run(|| ulpine::copy_into(&mut out, &x)).map(|()| result)
+    call.run_bounded(|| ulpine::copy_into(&mut out, &x)).map(|()| result)
 }
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

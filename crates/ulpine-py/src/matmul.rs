@@ -188,7 +188,8 @@ fn matmul<'py>(
     let bias = bias.map(|bias| call.read("bias", bias)).transpose()?;
     let options = if let Some(bias) = &bias { &options.bias(bias) } else { &options };
     let (result, mut out) = call.output(out, &result_shape(&a, &b)?, a.dtype())?;
-    call.run(|| with_right!(b => options.run_into(&mut out, &a, b))).map(|()| result)
+    let multiply = || with_right!(b => options.run_into(&mut out, &a, b));
+    if factors.packed().is_some() { call.run(multiply) } else { call.run_bounded(multiply) }.map(|()| result)
 }
 
 /// How one product was computed. Printing it gives a table.

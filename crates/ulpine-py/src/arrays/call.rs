@@ -16,6 +16,8 @@ use crate::error::{Result, require};
 
 /// With fewer elements in all, a call on the CPU is over about as soon as the interpreter could be released and retaken.
 const BRIEF_ELEMENTS: usize = 1 << 10;
+/// The same for the elements that its inputs could make by broadcasting against each other.
+const BRIEF_BROADCAST: usize = 1 << 16;
 
 /// One call from Python. Its first array decides the device, the stream, the allocator and the kind of its results.
 ///
@@ -47,6 +49,8 @@ struct Kept<'py> {
     written: SmallVec<[Bound<'py, PyAny>; 1]>,
     staged: Vec<Staged>,
     elements: usize,
+    /// The product of the lengths of the inputs whose shapes are not the first's, if there are any.
+    unlike_first: Option<usize>,
 }
 
 /// A host array's stand-in on the device.
@@ -216,13 +220,23 @@ impl<'py> Call<'py> {
         named(name, unsafe { ViewMut::from_raw_untyped(&self.device, address, dtype, layout) })
     }
 
-    /// Runs `work` under the caller's policy scope, with the interpreter released unless the call is brief.
+    /// Runs `work` under the caller's policy scope, with the interpreter released.
     ///
     /// With `device=`, the arrays borrowed so far are copied in before it, and the outputs back after it.
     pub(crate) fn run<R: Send>(&self, work: impl FnOnce() -> ulpine::Result<R> + Send) -> Result<R> {
+        self.run_as(false, work)
+    }
+
+    /// [`run`](Self::run) for work whose size follows from the borrowed arrays alone. If brief, it keeps the interpreter.
+    pub(crate) fn run_bounded<R: Send>(&self, work: impl FnOnce() -> ulpine::Result<R> + Send) -> Result<R> {
+        let Kept { elements, unlike_first, .. } = *self.kept.borrow();
+        let broadcast = self.first_held.memory.layout.len().saturating_mul(unlike_first.unwrap_or(1));
+        self.run_as(self.device.queue().is_none() && elements < BRIEF_ELEMENTS && broadcast < BRIEF_BROADCAST, work)
+    }
+
+    fn run_as<R: Send>(&self, is_brief: bool, work: impl FnOnce() -> ulpine::Result<R> + Send) -> Result<R> {
         let (device, scope, must_wait) = (&self.device, self.scope, self.must_wait);
         let mut kept = self.kept.borrow_mut();
-        let is_brief = device.queue().is_none() && kept.elements < BRIEF_ELEMENTS;
         let staged = &mut kept.staged;
         let whole = || {
             staged.iter_mut().try_for_each(Staged::upload)?;
@@ -278,6 +292,9 @@ impl<'py> Call<'py> {
         let mut kept = self.kept.borrow_mut();
         kept.owners.push(owner);
         kept.elements = kept.elements.saturating_add(memory.layout.len());
+        if !copy_back && memory.shape() != self.first_held.memory.shape() {
+            kept.unlike_first = Some(kept.unlike_first.unwrap_or(1).saturating_mul(memory.layout.len()));
+        }
         if self.staged { self.stage(&mut kept, memory, copy_in, copy_back) } else { Ok(memory) }
     }
 

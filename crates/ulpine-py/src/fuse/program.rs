@@ -169,7 +169,9 @@ impl Program {
             if repeat.suits(&description) {
                 // SAFETY: the call keeps the arrays, they are separate, and they have the class of those that it was
                 // prepared with on this device.
-                return call.run(|| unsafe { repeat.prepared.run(queue, &description.words) }).map(|()| results);
+                return call
+                    .run_bounded(|| unsafe { repeat.prepared.run(queue, &description.words) })
+                    .map(|()| results);
             }
         }
 

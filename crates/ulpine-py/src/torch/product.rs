@@ -128,7 +128,7 @@ impl Product {
                 options.beta(beta)
             }
         };
-        match call.run(|| options.run_into(&mut written, &a, &b)) {
+        match call.run_bounded(|| options.run_into(&mut written, &a, &b)) {
             // An output whose elements overlap.
             Err(Failure::Ulpine(Error::Value(_))) if out.is_some() => Ok(None),
             outcome => outcome.map(|()| Some(result)),
