@@ -201,7 +201,7 @@ class Sparse(_native.SparseOperand):
         """A coalesced PyTorch COO tensor on the same device, which keeps the values' gradient."""
         import torch
 
-        kind, _, number = self.device.partition(":")
+        kind, _, number = self.device.split(",")[0].partition(":")
         like = torch.empty(0, device=f"cuda:{number}" if kind in ("cuda", "hip") else "cpu")
         values = self._tracked() if self._tracked else self._storage.values(like)
         indices = torch.stack(self._storage.coordinates(like)).long()

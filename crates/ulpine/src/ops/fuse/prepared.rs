@@ -11,7 +11,7 @@ use super::plan::{Plan, Source, Work};
 use super::{cpu, pass};
 use crate::array::RawArray;
 use crate::device::Queue;
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 /// From [`Bound::prepare`](super::Bound::prepare): a call's kernels, ready to be run on other arrays and numbers.
 ///
@@ -104,7 +104,8 @@ impl Prepared {
                 // SAFETY: the geometry has these arrays' layouts and now their addresses, and they are separate.
                 unsafe { pass::run(&cpu::Interpreter { scalars: &scalars }, pass, geometry) }
             }
-            _ => Ok(()),
+            (Steps::None, ..) => Ok(()),
+            _ => Err(Error::Value("the queue is not of the device that the call was prepared on".into())),
         }
     }
 }
