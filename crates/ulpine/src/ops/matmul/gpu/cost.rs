@@ -186,6 +186,8 @@ impl Machine {
         /// The shares that it costs to add up segments, and to run one small block alone on a multiprocessor.
         const TOTALS: f64 = 0.03;
         const ALONE: f64 = 0.44;
+        /// The blocks of a last round are not dealt evenly, but fill the multiprocessors that are free first.
+        const CROWDING: f64 = 0.2;
         const WAIT: f64 = 230.0;
         const EACH_STEP: f64 = 58.0;
         const EACH_ROUND: f64 = 200.0;
@@ -197,6 +199,7 @@ impl Machine {
         let (k, outputs, depth) = (request.extent.k, f64::from(rows * columns), f64::from(warps.depth));
         let blocks = (shape.tiles(request.extent) as f64 * layers / self.multiprocessors).ceil();
         let rounds = (blocks / f64::from(warps.resident)).ceil();
+        let blocks = blocks + f64::from(rounds > 1.0) * (rounds * f64::from(warps.resident) - blocks) * CROWDING;
         let (steps, has_totals) =
             (tiles(if layers > 1.0 { chain } else { k }, warps.depth), layers == 1.0 && chain < k);
         let losses = f64::from(has_totals) * TOTALS + f64::from(blocks == 1.0 && warps.resident > 1) * ALONE;

@@ -26,7 +26,7 @@ impl Reading {
     /// The copy engine's way to read a 16-bit operand of `count` lines, which are the rows of `lines`, against `others`.
     pub(super) fn of(lines: &Matrices, count: usize, others: usize) -> Reading {
         // Rows that start in the middle of a 32-byte sector are slow to copy, and packing pays if many tiles would.
-        let multiple = if others >= 2048 && count >= 1024 { 16 } else { 8 };
+        let multiple = if others >= 2048 && count >= 1024 || others >= 16384 { 16 } else { 8 };
         // Strides are multiples of 16 bytes below 2^40, and 0 only where there is nothing to step to.
         let suits = |stride: i64| (1..1 << 39).contains(&stride) && stride % multiple == 0;
         match (lines.row_stride, lines.column_stride) {
