@@ -25,7 +25,7 @@ pub(super) fn declare(suite: &mut Suite) {
     ];
     suite.cases("Shapes", shapes, |context, shape| scatter::<f32, f32>(context, shape, 1500, Placement::RowMajor));
     suite.case("Types", |context| {
-        [&[20][..], &[20, 8], &[20, 77]].into_iter().try_for_each(|shape| {
+        [&[20][..], &[20, 8], &[20, 75]].into_iter().try_for_each(|shape| {
             scatter::<f64, f64>(context, shape, 400, Placement::RowMajor)?;
             scatter::<f16, f32>(context, shape, 400, Placement::RowMajor)?;
             scatter::<bf16, f32>(context, shape, 400, Placement::RowMajor)

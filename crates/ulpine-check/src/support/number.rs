@@ -52,6 +52,15 @@ macro_rules! integers {
 }
 integers!(i8, u8, i16, u16, i32, u32, i64, u64);
 
+/// An `f32` that rounds to 16 bits as `value` does. `half`'s own `from_f64` drops bits that decide near ties.
+fn rounded_to_odd(value: f64) -> f32 {
+    let nearest = value as f32;
+    if !nearest.is_finite() || f64::from(nearest) == value {
+        return nearest;
+    }
+    f32::from_bits((nearest.to_bits() - u32::from(f64::from(nearest).abs() > value.abs())) | 1)
+}
+
 macro_rules! reals {
     ($($type:ty, $nearest:expr;)*) => {$(
         impl Sample for $type {
@@ -73,8 +82,8 @@ macro_rules! reals {
     )*};
 }
 reals! {
-    f16, f16::from_f64;
-    bf16, bf16::from_f64;
+    f16, |value| f16::from_f32(rounded_to_odd(value));
+    bf16, |value| bf16::from_f32(rounded_to_odd(value));
     f32, |value| value as f32;
     f64, f64::from;
 }
