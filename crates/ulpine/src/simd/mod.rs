@@ -1,11 +1,13 @@
 //! What the CPU kernels share on top of `fearless_simd`.
 
 mod halves;
+mod summed;
 mod transpose;
 
 pub(crate) use fearless_simd::Level;
 use fearless_simd::prelude::*;
 pub(crate) use halves::{Half, load_halves, narrow_halves, store_halves, widen_halves};
+pub(crate) use summed::Summed;
 pub(crate) use transpose::{MAX_LANES, shuffle, transpose};
 
 /// The size of a cache line.

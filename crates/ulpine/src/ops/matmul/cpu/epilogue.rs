@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use super::block::Block;
 use super::matrix::{Matrix, Stored, Vector};
 use super::{Job, Matrices};
-use crate::simd::{Level, on_level};
+use crate::simd::{Level, Summed, on_level};
 
 /// C, if its outputs are the plain sums and kernels can write them there, so that [`finish`] has nothing to do.
 #[inline(always)]
@@ -83,7 +83,7 @@ unsafe fn scale<S: Simd, E: Stored>(
                 if let Some(bias) = bias {
                     values += bias.starting_at(row, column).load(simd, count);
                 }
-                E::store(simd, values, outputs.at(row, 0).add(column), count);
+                E::store(values, outputs.at(row, 0).add(column), count);
             }
         }
     }

@@ -4,100 +4,33 @@ use fearless_simd::prelude::*;
 use half::{bf16, f16};
 
 use crate::ops::copy::{Grid, copy_rectangle};
-use crate::simd::{Half, Level, MAX_LANES, load_first, narrow_halves, store_first, widen_halves};
+use crate::simd::{Level, Summed};
 
 /// The widest vector of the sums of `E`.
 pub(super) type Vector<S, E> = <<E as Stored>::Sum as SimdFloatElement>::Native<S>;
 
 /// A type that matrices are stored in.
-pub(super) trait Stored: Copy + Default + Send + Sync + 'static {
+pub(super) trait Stored: Summed<<Self as Stored>::Sum> + Default + 'static {
     /// The type that products are summed in.
     type Sum: Sum;
     /// Whether this is its own [`Self::Sum`], so that kernels can read it where it lies.
     const IS_SUM: bool = size_of::<Self>() == size_of::<Self::Sum>();
-
-    fn widen(self) -> Self::Sum;
-
-    /// Loads `count` elements, or a vector's worth if that is fewer, and zeroes the other lanes.
-    ///
-    /// # Safety
-    /// Those elements are readable at `source`.
-    unsafe fn load<S: Simd>(simd: S, source: *const Self, count: usize) -> Vector<S, Self>;
-
-    /// Stores the first `count` lanes, or all if there are no more.
-    ///
-    /// # Safety
-    /// That many elements are writable at `target`.
-    unsafe fn store<S: Simd>(simd: S, sums: Vector<S, Self>, target: *mut Self, count: usize);
 }
 
 /// A type that products are summed in.
 pub(super) trait Sum: SimdFloatElement + Stored<Sum = Self> {}
 
-macro_rules! full_width {
-    ($($type:ty),*) => {$(
+impl Sum for f32 {}
+impl Sum for f64 {}
+
+macro_rules! stored {
+    ($($type:ty: $sum:ty),*) => {$(
         impl Stored for $type {
-            type Sum = Self;
-
-            #[inline(always)]
-            fn widen(self) -> Self {
-                self
-            }
-            #[inline(always)]
-            unsafe fn load<S: Simd>(simd: S, source: *const Self, count: usize) -> Vector<S, Self> {
-                // SAFETY: the contracts are the same.
-                unsafe { load_first(simd, source, count) }
-            }
-            #[inline(always)]
-            unsafe fn store<S: Simd>(_: S, sums: Vector<S, Self>, target: *mut Self, count: usize) {
-                // SAFETY: the contracts are the same.
-                unsafe { store_first(sums, target, count) }
-            }
-        }
-
-        impl Sum for $type {}
-    )*};
-}
-full_width!(f32, f64);
-
-macro_rules! half_width {
-    ($($type:ty),*) => {$(
-        impl Stored for $type {
-            type Sum = f32;
-
-            #[inline(always)]
-            fn widen(self) -> f32 {
-                Half::widen(self)
-            }
-            #[inline(always)]
-            unsafe fn load<S: Simd>(simd: S, source: *const Self, count: usize) -> Vector<S, f32> {
-                let (mut sums, mut padded) = (Vector::<S, f32>::splat(simd, 0.0), [Self::ZERO; MAX_LANES]);
-                let lanes = Vector::<S, f32>::LEN;
-                // SAFETY: `source` is read for a whole vector only if it has one, and `padded` has room for the widest.
-                unsafe {
-                    if count < lanes {
-                        padded.as_mut_ptr().copy_from_nonoverlapping(source, count);
-                    }
-                    let source = if count < lanes { padded.as_ptr() } else { source };
-                    widen_halves(simd, source, sums.as_mut_slice().as_mut_ptr(), lanes);
-                }
-                sums
-            }
-            #[inline(always)]
-            unsafe fn store<S: Simd>(simd: S, sums: Vector<S, f32>, target: *mut Self, count: usize) {
-                let (mut padded, lanes) = ([Self::ZERO; MAX_LANES], Vector::<S, f32>::LEN);
-                // SAFETY: `target` gets a whole vector only if it has room for one, as `padded` has for the widest.
-                unsafe {
-                    narrow_halves(simd, sums.as_slice().as_ptr(), if count < lanes { padded.as_mut_ptr() } else { target }, lanes);
-                    if count < lanes {
-                        target.copy_from_nonoverlapping(padded.as_ptr(), count);
-                    }
-                }
-            }
+            type Sum = $sum;
         }
     )*};
 }
-half_width!(f16, bf16);
+stored!(f32: f32, f64: f64, f16: f32, bf16: f32);
 
 /// A batch of matrices: the address of the first element, and strides in elements.
 #[derive(Clone, Copy, Debug)]

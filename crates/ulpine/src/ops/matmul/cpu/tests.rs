@@ -14,7 +14,7 @@ fn narrow<E: Stored>(value: E::Sum) -> E {
     let mut narrowed = [E::default()];
     // SAFETY: there is room for the one element.
     crate::simd::on_level!(Level::new(), simd => unsafe {
-        E::store(simd, Vector::<_, E>::splat(simd, value), narrowed.as_mut_ptr(), 1)
+        E::store(Vector::<_, E>::splat(simd, value), narrowed.as_mut_ptr(), 1)
     });
     narrowed[0]
 }

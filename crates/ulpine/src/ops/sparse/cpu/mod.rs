@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use half::{bf16, f16};
-use numbers::{Real, Stored};
+use numbers::Real;
 pub(super) use sampled::sample;
 pub(crate) use scatter::scatter_values;
 
@@ -17,7 +17,7 @@ use super::{Gathered, Rows, SEGMENT, Terms};
 use crate::array::RawArray;
 use crate::ops::copy::copy_raw;
 use crate::ops::indices::elements;
-use crate::simd::{LINE_BYTES, Level, on_level, prefetch, prefetch_into};
+use crate::simd::{LINE_BYTES, Level, Summed, on_level, prefetch, prefetch_into};
 use crate::threads::Threads;
 use crate::{DType, Result};
 
@@ -62,7 +62,7 @@ impl<T: Real> Scaling<T> {
     /// # Safety
     /// `out` is valid.
     #[inline(always)]
-    unsafe fn store<Y: Stored<T>>(self, out: *mut Y, sum: T) {
+    unsafe fn store<Y: Summed<T>>(self, out: *mut Y, sum: T) {
         let Scaling(alpha, beta) = self;
         // SAFETY: the caller's promise.
         unsafe {
@@ -105,7 +105,7 @@ fn shares(offsets: &[u32], threads: Threads) -> impl Iterator<Item = Range<usize
     (0..count).map(move |share| boundary(share)..boundary(share + 1))
 }
 
-impl<T: Real, X: Stored<T>, Y: Stored<T>> Sum<'_, T, X, Y> {
+impl<T: Real, X: Summed<T>, Y: Summed<T>> Sum<'_, T, X, Y> {
     fn run(&self, may_share: bool) -> Result<()> {
         let rows = self.offsets.len() - 1;
         let work = (self.offsets[rows] - self.offsets[0]) as usize + rows;
@@ -359,13 +359,13 @@ impl<T: Real, X: Stored<T>, Y: Stored<T>> Sum<'_, T, X, Y> {
 
 /// Takes a chain past a term of a [`Sum`].
 #[inline(always)]
-fn step<T: Real, X: Stored<T>>((value, x): (T, *const X), sum: T) -> T {
+fn step<T: Real, X: Summed<T>>((value, x): (T, *const X), sum: T) -> T {
     // SAFETY: the promise that comes with a `Sum`.
     value.fma(unsafe { *x }.widen(), sum)
 }
 
 #[inline(always)]
-fn chain<T: Real, X: Stored<T>>(entries: Range<usize>, mut sum: T, term: impl Fn(usize) -> (T, *const X)) -> T {
+fn chain<T: Real, X: Summed<T>>(entries: Range<usize>, mut sum: T, term: impl Fn(usize) -> (T, *const X)) -> T {
     for entry in entries {
         sum = step(term(entry), sum);
     }
@@ -374,7 +374,7 @@ fn chain<T: Real, X: Stored<T>>(entries: Range<usize>, mut sum: T, term: impl Fn
 
 /// Several chains from zero, side by side as far as the shortest goes.
 #[inline(always)]
-fn chains<T: Real, X: Stored<T>, const N: usize>(
+fn chains<T: Real, X: Summed<T>, const N: usize>(
     entries: [Range<usize>; N],
     term: impl Fn(usize) -> (T, *const X),
 ) -> [T; N] {
@@ -391,7 +391,7 @@ fn chains<T: Real, X: Stored<T>, const N: usize>(
 }
 
 pub(super) fn sum_rows(rows: &Rows, job: &Gathered) -> Result<()> {
-    fn typed<T: Real, E: Stored<T>>(rows: &Rows, job: &Gathered) -> Result<()> {
+    fn typed<T: Real, E: Summed<T>>(rows: &Rows, job: &Gathered) -> Result<()> {
         let sum = Sum::<T, E, E> {
             offsets: elements(&rows.offsets),
             indices: (job.terms != Terms::Consecutive).then(|| elements(&rows.indices)),

@@ -8,7 +8,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::super::SEGMENT;
-use super::{Dense, NEAR_BYTES, Real, Stored};
+use super::{Dense, NEAR_BYTES, Real, Summed};
 use crate::array::RawArray;
 use crate::simd::{Level, on_level, prefetch};
 use crate::threads::Threads;
@@ -91,7 +91,7 @@ pub(crate) fn scatter_values(arrays: [&RawArray; 3], alpha: f64, level: Determin
     }
 }
 
-fn scatter<E: Stored<T>, T: Real>(
+fn scatter<E: Summed<T>, T: Real>(
     arrays @ [target, index, _]: [&RawArray; 3],
     alpha: f64,
     parts: usize,
@@ -156,7 +156,7 @@ fn scatter<E: Stored<T>, T: Real>(
 /// # Safety
 /// `out` has a row of one `E` for each total, which nothing else uses meanwhile.
 #[inline(always)]
-unsafe fn finish<E: Stored<T>, T: Real>(out: Dense, totals: &[Open<T>], alpha: T) {
+unsafe fn finish<E: Summed<T>, T: Real>(out: Dense, totals: &[Open<T>], alpha: T) {
     for (row, total) in totals.iter().enumerate() {
         // SAFETY: the caller's promise.
         let out = unsafe { &mut *out.row::<E>(row) };
