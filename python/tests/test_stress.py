@@ -4,7 +4,7 @@ Run this file by itself and not in parallel, on a card that nothing else is usin
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
 import pytest
@@ -106,13 +106,13 @@ def test_no_bit_changes_in_eight_threads_beside_other_work(device):
 @contextmanager
 def full_card():
     """Takes all the memory that PyTorch can get, and yields the pieces, the smallest last."""
-    pieces, size = [], 1 << 36
+    pieces = []
     torch.cuda.synchronize()
-    while size >= 1 << 16:
-        try:
-            pieces.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
-        except torch.OutOfMemoryError:
-            size //= 4
+    # Requests of up to 1 MiB come from a pool of their own, so it takes one just above that to fill the other's holes.
+    for size in [*(1 << bits for bits in range(36, 20, -2)), (1 << 20) + 1, 1 << 20, 1 << 18, 1 << 16]:
+        with suppress(torch.OutOfMemoryError):
+            while True:
+                pieces.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
     try:
         yield pieces
     finally:
