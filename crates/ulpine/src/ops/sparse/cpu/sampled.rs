@@ -136,43 +136,76 @@ struct Sample<'a, T> {
 impl<T: Real> Sample<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const RUN: usize>(self, simd: S, share: Range<usize>) {
-        let Sample { offsets, indices, origins, values, arrays: [u, v, out], depth, is_far, scaling } = self;
+        let Sample { offsets, indices, arrays: [u, ..], depth, .. } = self;
         let mut row = offsets.partition_point(|offset| *offset as usize <= share.start) - 1;
+        // Groups that stay within a row spare most of its loads and shuffles, but each row ends with a ragged one.
+        let few_rows = BLOCK / RUN / if depth >= CHAINS * RUN { 1 } else { 3 };
+        let (mut columns, mut sums) = ([0; BLOCK + 2 * AHEAD], [T::ZERO; BLOCK + AHEAD]);
         for first in share.clone().step_by(BLOCK) {
-            let len = BLOCK.min(share.end - first);
-            // Places past the last entry repeat its row.
-            let (rows, mut columns) = (rows_of(offsets, first..first + len, &mut row), [0; BLOCK + AHEAD]);
-            let known = &indices[first..indices.len().min(first + BLOCK + AHEAD)];
+            let end = share.end.min(first + BLOCK);
+            let known = &indices[first..indices.len().min(first + columns.len())];
             columns[..known.len()].copy_from_slice(known);
-            let mut sums = [T::ZERO; BLOCK];
-            for (group, sums) in sums.as_chunks_mut::<RUN>().0.iter_mut().enumerate().take(len.div_ceil(RUN)) {
-                let mut pairs = [[std::ptr::null(); RUN]; 2];
-                for (member, entry) in (group * RUN..).take(RUN).enumerate() {
-                    (pairs[0][member], pairs[1][member]) =
-                        (u.row(rows[entry] as usize), v.row(columns[entry] as usize));
-                    if is_far {
-                        let later = v.row::<T>(columns[entry + AHEAD] as usize);
-                        prefetch(later);
-                        prefetch(later.wrapping_byte_add(LINE_BYTES.min(depth * size_of::<T>())));
+            // SAFETY: each row and column is an entry's, or 0, which exists since there is an entry.
+            unsafe {
+                if offsets.get(row + few_rows).is_none_or(|&offset| offset as usize >= end) {
+                    let mut start = first;
+                    while start < end {
+                        while offsets[row + 1] as usize <= start {
+                            row += 1;
+                        }
+                        let (stop, left) = (end.min(offsets[row + 1] as usize), [u.row::<T>(row).cast_const(); RUN]);
+                        for at in (start - first..stop - first).step_by(RUN) {
+                            sums[at..][..RUN].copy_from_slice(&self.group(simd, left, &columns[at..]));
+                        }
+                        start = stop;
+                    }
+                } else {
+                    // Places past the last entry repeat its row.
+                    let rows = rows_of(offsets, first..end, &mut row);
+                    for at in (0..end - first).step_by(RUN) {
+                        let left = std::array::from_fn(|member| u.row::<T>(rows[at + member] as usize).cast_const());
+                        sums[at..][..RUN].copy_from_slice(&self.group::<S, RUN>(simd, left, &columns[at..]));
                     }
                 }
-                // SAFETY: each row and column is an entry's, or 0, which exists since there is an entry.
-                *sums = unsafe {
-                    // Knowing that they share a row of `u`, the compiler saves most of its loads and shuffles.
-                    match depth >= CHAINS * RUN && pairs[0][0] == pairs[0][RUN - 1] {
-                        true => dots::<_, T, RUN>(simd, [[pairs[0][0]; RUN], pairs[1]], depth),
-                        false => dots::<_, T, RUN>(simd, pairs, depth),
-                    }
-                };
             }
-            for (entry, sum) in (first..).zip(&sums[..len]) {
-                let place = origins.map_or(entry, |origins| origins[entry] as usize);
-                // SAFETY: `out` and the values have a place for each entry, and the origins name each place once.
-                unsafe {
-                    scaling
-                        .store(out.row::<T>(place), values.map_or(*sum, |values| *values.get_unchecked(place) * *sum))
-                };
+            self.store(first, &sums[..end - first]);
+        }
+    }
+
+    /// The dot products of the rows at `left` with those of `v` that the first `columns` name.
+    ///
+    /// # Safety
+    /// The rows are those of `u`, and those columns exist.
+    #[inline(always)]
+    unsafe fn group<S: Simd, const RUN: usize>(&self, simd: S, left: [*const T; RUN], columns: &[u32]) -> [T; RUN] {
+        let (v, columns) = (self.arrays[1], &columns[..AHEAD + RUN]);
+        if self.is_far {
+            for later in columns[AHEAD..].iter().map(|&column| v.row::<T>(column as usize)) {
+                prefetch(later);
+                prefetch(later.wrapping_byte_add(LINE_BYTES.min(self.depth * size_of::<T>())));
             }
+        }
+        let right = std::array::from_fn(|member| v.row::<T>(columns[member] as usize).cast_const());
+        // SAFETY: the caller's promise.
+        unsafe { dots(simd, [left, right], self.depth) }
+    }
+
+    /// Finishes the entries from `first` on, which are this thread's.
+    #[inline(always)]
+    fn store(&self, first: usize, sums: &[T]) {
+        let Sample { origins, values, arrays: [.., out], scaling, .. } = *self;
+        // SAFETY: `out` and the values have a place for each entry, and the origins name each place once.
+        let finish = |out: Dense, place: usize, sum: T| unsafe {
+            scaling.store(out.row::<T>(place), values.map_or(sum, |values| *values.get_unchecked(place) * sum))
+        };
+        match origins {
+            // With this stride in sight, the compiler uses vectors.
+            None if out.stride == 1 => {
+                (first..).zip(sums).for_each(|(entry, &sum)| finish(Dense { stride: 1, ..out }, entry, sum));
+            }
+            _ => (first..).zip(sums).for_each(|(entry, &sum)| {
+                finish(out, origins.map_or(entry, |origins| origins[entry] as usize), sum);
+            }),
         }
     }
 }
