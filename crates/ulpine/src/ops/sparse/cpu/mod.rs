@@ -145,7 +145,8 @@ impl<T: Real, X: Summed<T>, Y: Summed<T>> Sum<'_, T, X, Y> {
         let is_plain = const { size_of::<X>() == size_of::<T>() && size_of::<Y>() == size_of::<T>() };
         match (self.width, is_plain && self.indices.is_some() && self.values.is_some()) {
             (1, true) if x.stride == 1 => self.dot_rows(rows, is_ours, weighted(Dense { stride: 1, ..x })),
-            (1, _) => self.dot_rows(rows, is_ours, |entry| self.term(entry)),
+            (1, true) => self.dot_rows(rows, is_ours, weighted(x)),
+            (1, false) => self.dot_rows(rows, is_ours, |entry| self.term(entry)),
             (_, true) => self.wide_rows(simd, rows, is_ours, weighted(x)),
             _ => self.wide_rows(simd, rows, is_ours, |entry| self.term(entry)),
         }
