@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::epilogue::{finish, plain_outputs};
+use super::epilogue::{finish, is_bare, room_for_sums};
 use super::kernel::{PAGE_BYTES, Strip, dot_segments, multiply_by_columns, multiply_by_rows};
 use super::matrix::{Matrix, Stored};
 use super::pack::pack;
@@ -49,7 +49,7 @@ impl<'a, E: Stored> Worker<'a, E> {
         let panel = plan.panel.min(width);
         let panels = if plan.feed == Feed::Packed { width.div_ceil(panel) } else { 0 };
         // Threads that kept adding into the same rows of C would take its cache lines from each other.
-        let in_place = plain_outputs(job).filter(|_| job.k <= SEGMENT || !plan.shares_rows);
+        let in_place = room_for_sums(job).filter(|_| job.k <= SEGMENT || !plan.shares_rows);
         let keeps_totals = job.k > SEGMENT && in_place.is_none();
         let worker = Self {
             job,
@@ -133,7 +133,7 @@ impl<'a, E: Stored> Worker<'a, E> {
         let is_last = ks.end == self.job.k;
         let ends_segment = is_last || ks.end.is_multiple_of(SEGMENT);
         let apart = matches!(sink, Sink::Apart { .. });
-        let finishes = is_last && !apart && self.in_place.is_none();
+        let finishes = is_last && !apart && (self.in_place.is_none() || !is_bare(self.job));
         let (target, add) =
             if ends_segment { self.target(block, sink, ks.start / SEGMENT) } else { (self.chains, false) };
 
@@ -162,7 +162,7 @@ impl<'a, E: Stored> Worker<'a, E> {
                 let a =
                     if pack_a { self.packed_a.starting_at(row % PACKED_ROWS, 0) } else { a.cast().starting_at(row, 0) };
                 // A lone segment's sums are finished at once, so every band can use the same few rows.
-                let target = target.starting_at(if finishes && !add { 0 } else { row }, 0);
+                let target = target.starting_at(if finishes && !add && self.in_place.is_none() { 0 } else { row }, 0);
                 let b_ahead = (depth + row / band * share, share);
                 let resume = (!ks.start.is_multiple_of(SEGMENT)).then(|| self.chains.starting_at(row, 0));
                 multiply(

@@ -8,20 +8,22 @@ use super::matrix::{Matrix, Stored, Vector};
 use super::{Job, Matrices};
 use crate::simd::{Level, Summed, on_level};
 
-/// C, if its outputs are the plain sums and kernels can write them there, so that [`finish`] has nothing to do.
+/// C, if kernels can write the sums there. They fetch its cache lines while they multiply, which [`finish`] cannot.
 #[inline(always)]
-pub(super) fn plain_outputs<E: Stored>(job: &Job<E>) -> Option<Matrix<E::Sum>> {
-    (is_bare(job) && job.c.column_stride == 1).then_some(job.c.cast())
+pub(super) fn room_for_sums<E: Stored>(job: &Job<E>) -> Option<Matrix<E::Sum>> {
+    let is_overwritten = job.beta == E::Sum::default() && job.tail.is_none();
+    (E::IS_SUM && is_overwritten && job.c.column_stride == 1).then_some(job.c.cast())
 }
 
 /// Whether the outputs are the sums themselves.
 #[inline(always)]
-fn is_bare<E: Stored>(job: &Job<E>) -> bool {
+pub(super) fn is_bare<E: Stored>(job: &Job<E>) -> bool {
     let is_unscaled = job.alpha == E::Sum::from(1_u8) && job.beta == E::Sum::default();
     E::IS_SUM && is_unscaled && job.bias.is_none() && job.tail.is_none()
 }
 
-/// Turns the row-major `sums` of `block` into its outputs. It may overwrite the sums.
+/// Turns the row-major `sums` of `block` into its outputs. It may overwrite the sums, which may lie in
+/// [C itself](room_for_sums).
 ///
 /// # Safety
 /// The job is valid as for [`multiply`](super::multiply), the block lies in it, and `sums` holds the block's sums. No
@@ -70,8 +72,21 @@ unsafe fn scale<S: Simd, E: Stored>(
 ) {
     let (lanes, reads_c) = (Vector::<S, E>::LEN, beta != E::Sum::default());
     let [alpha, beta] = [Vector::<S, E>::splat(simd, alpha), Vector::<S, E>::splat(simd, beta)];
+    // A linear layer's bias gets a loop with no choices to make.
+    let plain_bias = bias.filter(|bias| bias.column_stride == 1 && !reads_c);
+    let whole = if plain_bias.is_some() { columns / lanes } else { 0 };
     for row in 0..rows {
-        for column in (0..columns.div_ceil(lanes)).map(|vector| vector * lanes) {
+        if let Some(bias) = plain_bias {
+            let (sums, bias, outputs) = (sums.at(row, 0), bias.at(row, 0), outputs.at(row, 0));
+            for column in (0..whole).map(|vector| vector * lanes) {
+                // SAFETY: these vectors lie within the row.
+                unsafe {
+                    let scaled = alpha * E::Sum::load(simd, sums.add(column), lanes);
+                    E::store(scaled + E::load(simd, bias.add(column), lanes), outputs.add(column), lanes);
+                }
+            }
+        }
+        for column in (whole..columns.div_ceil(lanes)).map(|vector| vector * lanes) {
             let count = columns - column;
             // SAFETY: `count` stops each load and the store at the block's last column.
             unsafe {

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::block::Block;
-use super::epilogue::{finish, plain_outputs};
+use super::epilogue::{finish, is_bare, room_for_sums};
 use super::kernel::{Strip, TILE_ROWS, multiply_by_columns, multiply_by_rows, widths};
 use super::matrix::{Matrix, Stored};
 use super::plan::packs_a;
@@ -36,7 +36,7 @@ pub(super) unsafe fn multiply<E: Stored>(level: Level, job: &Job<E>, batches: Ra
     let by_columns = b.column_stride != 1 && b.row_stride == 1 && a.column_stride == 1 && rows <= TILE_ROWS;
     let packs = b.column_stride != 1 && !by_columns;
     let multiply = if by_columns { multiply_by_columns } else { multiply_by_rows };
-    let outputs = plain_outputs(job);
+    let in_place = room_for_sums(job);
     for batch in batches.clone() {
         let (a, b) = (a.cast().in_batch(batch), b.cast().in_batch(batch));
         if packs && (batch == batches.start || b.batch_stride != 0) {
@@ -44,7 +44,7 @@ pub(super) unsafe fn multiply<E: Stored>(level: Level, job: &Job<E>, batches: Ra
             unsafe { packed.copy_from(level, b, [depth, columns]) };
         }
         let b = Matrix { batch_stride: panel as isize, ..if packs { packed } else { b } };
-        let target = outputs.map_or(sums, |c| c.in_batch(batch));
+        let target = in_place.map_or(sums, |c| c.in_batch(batch));
         let strip = Strip {
             rows,
             columns,
@@ -61,8 +61,8 @@ pub(super) unsafe fn multiply<E: Stored>(level: Level, job: &Job<E>, batches: Ra
         // SAFETY: the strip is one whole product, of one segment, whose outputs `suits` has checked to fit in `sums`.
         unsafe {
             multiply(level, &strip);
-            if outputs.is_none() {
-                finish(level, job, Block { batch, row: 0, column: 0, rows, columns }, sums);
+            if in_place.is_none() || !is_bare(job) {
+                finish(level, job, Block { batch, row: 0, column: 0, rows, columns }, target);
             }
         }
     }
