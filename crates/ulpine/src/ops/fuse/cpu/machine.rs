@@ -195,7 +195,8 @@ impl<'a> Machine<'a> {
             unsafe { copy_rectangle(level, self.script.lines[line.operands[0]].width, copy, values, size) };
             values = copy;
         }
-        Forest { level, values, size, across: self.tile.across, scratch: scratch.pointer }
+        let is_far = self.is_far(self.script.lines[line.operands[0]].width);
+        Forest { level, values, size, across: self.tile.across, is_far, scratch: scratch.pointer }
     }
 
     unsafe fn run_sweep(&mut self, sweep: &Sweep, piece: &Piece) {
@@ -239,12 +240,16 @@ impl<'a> Machine<'a> {
         Port { place, width: self.script.lines[line].width, local, is_copied: false }
     }
 
+    fn is_far(&self, width: usize) -> bool {
+        self.tile.elements.saturating_mul(width) >= UNCACHED_BYTES
+    }
+
     /// How far ahead to prefetch a loaded line, in bytes, or 0. A piece that is passed over several times would leave
     /// memory idle, so the next one is fetched meanwhile. The processor does better by itself for a single pass.
     fn next_piece(&self, line: usize, &Port { place: Place { grid, .. }, width, .. }: &Port, piece: &Piece) -> isize {
         let size @ [lines, len] = self.order(Extent::Element).map(|space| piece.size[space]);
         let is_far = self.tile.is_reread
-            && self.tile.elements.saturating_mul(width) >= UNCACHED_BYTES
+            && self.is_far(width)
             && grid.strides[0] != 0
             && grid.strides[1] == 1
             && grid.pointer != self.own_place(line, piece).pointer;

@@ -25,6 +25,8 @@ pub(super) struct Forest {
     /// Lines, and values in each.
     pub size: [usize; 2],
     pub across: bool,
+    /// Whether the values are likely to come from memory. From a cache, fetching several lines ahead slows the loads.
+    pub is_far: bool,
     /// Has room for the values, and a vector more.
     pub scratch: *mut u8,
 }

@@ -75,6 +75,7 @@ struct Reducer<S: Simd, T: Lane, const SUM: bool> {
     centres: *const T,
     /// Those of the lanes at hand.
     centre: T::Vector<S>,
+    is_far: bool,
 }
 
 /// # Safety
@@ -120,7 +121,7 @@ pub(super) unsafe fn reduce<T: Lane, E: Leaf<T>, const SUM: bool>(
 unsafe fn by_levels<T: Lane, E: Leaf<T>, const SUM: bool>(forest: &Forest, flip: u64, out: *mut T, centres: *const T) {
     // SAFETY: the contract of `Fold::run`.
     on_level!(forest.level, simd => unsafe {
-        let reducer = Reducer::<_, T, SUM>::new(simd, flip, centres);
+        let reducer = Reducer::<_, T, SUM>::new(simd, flip, centres, forest.is_far);
         if forest.across { reducer.across::<E>(forest, out) } else { reducer.along::<E>(forest, out) }
     })
 }
@@ -129,9 +130,9 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
     const LANES: usize = <T::Vector<S>>::LEN;
 
     #[inline(always)]
-    fn new(simd: S, flip: u64, centres: *const T) -> Self {
+    fn new(simd: S, flip: u64, centres: *const T, is_far: bool) -> Self {
         let identity = T::Vector::<S>::splat(simd, if SUM { T::NOTHING } else { T::GREATEST });
-        Self { simd, flip: T::Vector::<S>::splat(simd, T::of_bits(flip)), identity, centres, centre: identity }
+        Self { simd, flip: T::Vector::<S>::splat(simd, T::of_bits(flip)), identity, centres, centre: identity, is_far }
     }
 
     #[inline(always)]
@@ -363,7 +364,7 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
                 macro_rules! whole_vectors {
                     ($count:expr) => {
                         for row in (0..full / Self::LANES).map(|vector| vector * Self::LANES) {
-                            if (row * size_of::<E>()).is_multiple_of(LINE_BYTES) {
+                            if self.is_far && (row * size_of::<E>()).is_multiple_of(LINE_BYTES) {
                                 (0..$count).for_each(|node| prefetch(at(node, row).wrapping_byte_offset(ahead)));
                             }
                             let centred = self.centred::<E>(row, Some(Self::LANES));

@@ -16,7 +16,7 @@ fn each_forest<T: Copy + Default>(value: fn(&mut fastrand::Rng) -> T, check: imp
         let rows: Vec<Vec<T>> = (0..rows.0).map(row).collect();
         let [mut scratch, mut out] = [(); 2].map(|()| vec![0u64; values.len() + 8]);
         let values = Grid::row_major(values.as_mut_ptr().cast(), pitch);
-        let forest = Forest { level, values, size, across, scratch: scratch.as_mut_ptr().cast() };
+        let forest = Forest { level, values, size, across, is_far: true, scratch: scratch.as_mut_ptr().cast() };
         check(&forest, &rows, out.as_mut_ptr().cast());
     }
 }
