@@ -224,6 +224,25 @@ def test_keywords_defaults_and_nesting():
     assert up.fuse(lambda x: scaled(x, shift=x) / up.sqrt(4))(x).tolist() == [1.5] * 3
 
 
+def test_each_array_may_have_its_axes_in_any_order():
+    rng, both = np.random.default_rng(3), up.fuse(lambda a, b, c: (a * b + c, a > b))
+
+    def stored(shape, dtype, order):
+        return (rng.random([shape[axis] for axis in order]) * 99).astype(dtype).transpose(np.argsort(order))
+
+    for _ in range(300):
+        shape = rng.choice([1, 3, 8, 17, 70], rng.integers(2, 5)).tolist() if rng.random() < 0.9 else [300, 700]
+        shape = shape if np.prod(shape) < 300_000 else shape[1:]
+        usual, dtype = rng.permutation(len(shape)), rng.choice(["int16", "float32", "float64"])
+        orders = [usual if rng.random() < 0.7 else rng.permutation(len(shape)) for _ in range(3)]
+        a, b, c = (stored(shape, dtype, order) for order in orders)
+        b = b[..., :1] if rng.random() < 0.2 else b
+        expected = a * b + c, a > b
+        out = [None, c, stored(shape, dtype, rng.permutation(len(shape)))][rng.integers(3)]
+        for found, wanted in zip(both(a, b, c, out=(out, None)), expected, strict=True):
+            np.testing.assert_array_equal(found, wanted)
+
+
 def test_outputs_may_be_inputs(device):
     weights, momentum, gradient = torch.randn(3, 1000, device=device)
     expected = (weights - 0.1 * (0.9 * momentum + gradient), 0.9 * momentum + gradient)

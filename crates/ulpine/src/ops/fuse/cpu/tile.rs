@@ -174,12 +174,25 @@ impl Geometry {
             let rows = other.chain(&axes[dense][1..]).copied().collect();
             (axes[ALONG], axes[ROWS]) = (PerAxis::from_slice(&axes[dense][..1]), rows);
         }
-        let dense = if self.across { ROWS } else { ALONG };
+        let leading = if self.across { ROWS } else { ALONG };
+        // One output is transposed more quickly than several inputs.
+        let is_outvoted =
+            self.count(1 - leading) > 1 && self.bytes_dense_in(1 - leading) > self.bytes_dense_in(leading);
+        let dense = if is_outvoted { 1 - leading } else { leading };
         let has_other = self.count(1 - dense) > 1;
-        if self.across && has_other || self.sizes[dense].len() > 1 {
+        if is_outvoted || self.across && has_other || self.sizes[dense].len() > 1 {
             rearrange(&mut self.sizes, dense, has_other);
             self.operands.iter_mut().for_each(|operand| rearrange(&mut operand.strides, dense, has_other));
             self.across = false;
         }
+    }
+
+    /// An element's bytes in all the arrays that would be transposed if lines did not lie along `space`.
+    fn bytes_dense_in(&self, space: usize) -> usize {
+        self.operands
+            .iter()
+            .filter(|operand| operand.is_denser(space, 1 - space))
+            .map(|operand| operand.element_bytes)
+            .sum()
     }
 }
