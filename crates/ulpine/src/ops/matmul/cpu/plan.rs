@@ -21,6 +21,8 @@ const FAR_BYTES: usize = 8 << 20;
 const FEW_STEPS: usize = 32;
 /// The longest stretch of A that is packed at once for [`Feed::Columns`].
 const PACKED_DEPTH: usize = 32 * SEGMENT;
+/// Elements of B that can be packed while two threads take the cache lines of one row of C from each other.
+const SHARED_ROW: usize = 1024;
 /// Up to this many outputs, threads share out the segments and not the outputs.
 const FEW_OUTPUTS: usize = 1 << 14;
 
@@ -115,7 +117,7 @@ impl Plan {
                 && (!by_columns || n < 4 * threads * panel),
         };
         if !plan.split_k && (threads > 1 || m > MAX_BLOCK_ROWS || n > widest) {
-            plan.cut_into_blocks([batch, m, n], widest, threads);
+            plan.cut_into_blocks([batch, m, n, k], widest, threads);
         }
         // A narrow block takes many rows to repay a call of the kernel, and a transposed C to fill its cache lines.
         plan.band = match NEAR_BYTES / size / PACKED_ROWS / plan.block_columns.next_multiple_of(lanes) {
@@ -125,16 +127,19 @@ impl Plan {
         plan
     }
 
-    fn cut_into_blocks(&mut self, [batch, m, n]: [usize; 3], widest: usize, threads: usize) {
+    fn cut_into_blocks(&mut self, [batch, m, n, k]: [usize; 4], widest: usize, threads: usize) {
         let unit = self.panel.min(widest);
         let (strips, panels) = (m.div_ceil(TILE_ROWS), n.div_ceil(unit));
         let (mut down, mut across) = (m.div_ceil(MAX_BLOCK_ROWS), panels.div_ceil(widest / unit));
         // Either every thread gets the same number of blocks, or so many that the odd one matters little.
         let balanced = |blocks: usize| blocks >= 8 * threads || blocks.is_multiple_of(threads);
         while !balanced(batch * down * across) {
-            // Each cut between rows packs B once more, which costs more than reading A once more.
+            // Each cut between rows packs B once more, which costs more than reading A once more, but may cost less
+            // than sharing C's rows.
+            let (rows, columns) = (m / down, n / across);
+            let prefers_rows = rows > 2 * columns || (rows > FEW_ROWS && k.saturating_mul(columns) < SHARED_ROW * rows);
             match (down < strips, across < panels) {
-                (true, true) if m / down > 2 * n / across => down += 1,
+                (true, true) if prefers_rows => down += 1,
                 (_, true) => across += 1,
                 (true, false) => down += 1,
                 (false, false) => break,
