@@ -200,6 +200,19 @@ def test_reductions_are_numpys(name):
             np.testing.assert_allclose(found, exact, rtol=1e-3 if dtype == "float16" else 1e-6)
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (1, 0), (1, 70_000), (3, 1, 500), (40, 1), (1, 5_000_001)])
+def test_the_extreme_of_one_value_is_its_first(shape):
+    x, axis = np.random.default_rng(4).random(shape, "float32"), shape.index(1)
+
+    def results(m, x):
+        kept = m.argmin(x, axis, keepdims=True)
+        return m.argmax(x, axis), kept + x, m.sum(kept + 1, axis), m.cumsum(kept + 1, -1), m.max(x, axis)
+
+    alone = up.argmax(x, axis), np.argmax(x, axis)
+    for found, expected in [alone, *zip(up.fuse(lambda x: results(up, x))(x), results(np, x), strict=True)]:
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
 def test_dot_and_norm():
     x = np.arange(5, dtype="float32")
     assert up.dot(x, x) == 30
