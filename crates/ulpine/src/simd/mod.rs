@@ -193,6 +193,13 @@ pub(crate) fn prefetch<T>(address: *const T) {
     prefetch_into::<false, T>(address);
 }
 
+/// [`prefetch`] of every cache line's worth of `len` elements.
+#[inline(always)]
+pub(crate) fn prefetch_run<T>(first: *const T, len: usize) {
+    let line = LINE_BYTES / size_of::<T>();
+    (0..len.div_ceil(line)).for_each(|index| prefetch(first.wrapping_add(index * line)));
+}
+
 /// [`prefetch`], into the first level of cache if `NEAREST`, and otherwise into the second.
 #[inline(always)]
 pub(crate) fn prefetch_into<const NEAREST: bool, T>(address: *const T) {

@@ -7,7 +7,7 @@ use super::lines::Apply;
 use super::script::{Call, Sweep};
 use crate::expr::cpu::{Loop, Runs};
 use crate::ops::copy::{Grid, copy_rectangle};
-use crate::simd::{LINE_BYTES, Level, prefetch};
+use crate::simd::{LINE_BYTES, Level, prefetch_run};
 
 /// The most bytes of one value in a chunk.
 pub(super) const CHUNK_BYTES: usize = 4096;
@@ -174,7 +174,7 @@ impl Port {
         let [lines, len] = if part.is_contiguous(size) { [1, size[0] * size[1]] } else { size };
         for line in 0..lines {
             let first = part.at(self.width, [line, 0]).wrapping_offset(self.place.ahead);
-            (0..(len * self.width).div_ceil(LINE_BYTES)).for_each(|at| prefetch(first.wrapping_add(at * LINE_BYTES)));
+            prefetch_run(first, len * self.width);
         }
     }
 }

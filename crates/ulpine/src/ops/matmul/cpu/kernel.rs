@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 
 use super::SEGMENT;
 use super::matrix::{Matrix, Sum, Vector};
-use crate::simd::{LINE_BYTES, Level, MAX_LANES, load_first, on_level, prefetch, store_first, transpose};
+use crate::simd::{LINE_BYTES, Level, MAX_LANES, load_first, on_level, prefetch, prefetch_run, store_first, transpose};
 
 /// Rows of a register tile. Six by four vectors fill 32 registers, and six by two fill 16.
 pub(super) const TILE_ROWS: usize = 6;
@@ -123,12 +123,6 @@ unsafe fn panels<S: Simd, T: Sum, const ROWS: usize>(simd: S, strip: Strip<T>) {
             }
         };
     }
-}
-
-#[inline(always)]
-fn prefetch_run<T>(first: *const T, len: usize) {
-    let line = LINE_BYTES / size_of::<T>();
-    (0..len.div_ceil(line)).for_each(|index| prefetch(first.wrapping_add(index * line)));
 }
 
 /// All the strip's rows times the panel `b`, which starts at `column`. Returns the width of the tiles.

@@ -17,7 +17,7 @@ use super::{Gathered, Rows, SEGMENT, Terms};
 use crate::array::RawArray;
 use crate::ops::copy::copy_raw;
 use crate::ops::indices::elements;
-use crate::simd::{LINE_BYTES, Level, Summed, on_level, prefetch, prefetch_into};
+use crate::simd::{LINE_BYTES, Level, Summed, on_level, prefetch_into, prefetch_run};
 use crate::threads::Threads;
 use crate::{DType, Result};
 
@@ -324,10 +324,7 @@ impl<T: Real, X: Summed<T>, Y: Summed<T>> Sum<'_, T, X, Y> {
                 let (mut chains, end) = ([splat(T::ZERO); VECTORS], entries.end.min(first + SEGMENT as usize));
                 for entry in first..end {
                     if entry < fetched {
-                        let later = term(entry + AHEAD).1.add(column);
-                        for line in 0..(VECTORS * lanes * size_of::<X>()).div_ceil(LINE_BYTES) {
-                            prefetch(later.wrapping_byte_add(line * LINE_BYTES));
-                        }
+                        prefetch_run(term(entry + AHEAD).1.add(column), VECTORS * lanes);
                     }
                     let (value, x) = term(entry);
                     for (vector, chain) in chains.iter_mut().enumerate() {

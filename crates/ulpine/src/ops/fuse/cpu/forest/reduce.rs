@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 
 use super::{Forest, Lane, low_bits};
 use crate::ops::copy::Grid;
-use crate::simd::{Half, LINE_BYTES, load_first, load_halves, on_level, prefetch, store, store_first};
+use crate::simd::{Half, LINE_BYTES, load_first, load_halves, on_level, prefetch, prefetch_run, store, store_first};
 
 /// Vectors that are combined in registers.
 const GROUP: usize = 8;
@@ -251,8 +251,7 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
                 let first = nodes.add(group * span);
                 // The tree's long chain of steps leaves the processor few loads to start early. Squares follow a sum.
                 if !E::IS_SQUARED {
-                    let lines = (0..span * size_of::<E>()).step_by(LINE_BYTES);
-                    lines.for_each(|at| prefetch(first.wrapping_byte_add(AHEAD_BYTES + at)));
+                    prefetch_run(first.wrapping_byte_add(AHEAD_BYTES), span);
                 }
                 macro_rules! loaded {
                     ($($node:literal)*) => { [$(self.load(first.add($node * Self::LANES))),*] };
