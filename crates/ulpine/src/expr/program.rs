@@ -171,6 +171,12 @@ impl Program {
         self.steps.iter().any(|step| step.action == Action::Scan)
     }
 
+    /// Whether nothing in it belongs to a row, so that its elements can be grouped into rows in any way.
+    pub(crate) fn is_elementwise(&self) -> bool {
+        let mut extents = self.steps.iter().map(|step| step.extent).chain(self.stores.iter().map(|store| store.extent));
+        self.rounds == 0 && extents.all(|extent| extent != Extent::Row)
+    }
+
     /// Whether it finds an index along a row, which depends on the order of the row's axes.
     pub(crate) fn locates(&self) -> bool {
         self.steps.iter().any(|step| matches!(step.action, Action::Locate(_)) && step.operands.len() == 1)

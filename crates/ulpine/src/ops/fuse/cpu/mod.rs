@@ -17,7 +17,7 @@ use super::geometry::Geometry;
 use super::pass::{Cut, Engine, Pass};
 use crate::Result;
 use crate::device::{Buffer, Device};
-use crate::expr::program::{Extent, Program};
+use crate::expr::program::Program;
 use crate::scratch::with_scratch;
 use crate::simd::LINE_BYTES;
 use crate::threads::Threads;
@@ -30,9 +30,7 @@ impl Engine for Interpreter<'_> {
     type Tile = Tile;
 
     fn arrange(&self, program: &Program, geometry: &mut Geometry) {
-        let extents =
-            program.steps.iter().map(|step| step.extent).chain(program.stores.iter().map(|store| store.extent));
-        if program.rounds == 0 && extents.into_iter().all(|extent| extent != Extent::Row) {
+        if program.is_elementwise() {
             geometry.make_lines_rows();
         }
     }

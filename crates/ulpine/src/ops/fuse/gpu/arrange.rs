@@ -22,8 +22,7 @@ pub(super) fn arrange(program: &Program, geometry: &mut Geometry) {
 
 /// Elementwise work on a transposed array with a short dense axis.
 fn arrange_elements(program: &Program, geometry: &mut Geometry) {
-    let extents = program.steps.iter().map(|step| step.extent);
-    if extents.chain(program.stores.iter().map(|store| store.extent)).all(|extent| extent != Extent::Row)
+    if program.is_elementwise()
         && geometry.count(ROWS) == 1
         && geometry.sizes[ALONG][0] >= LEAST_TURNED
         && let Some(axis) = denser_axis(geometry, ALONG)
