@@ -83,18 +83,13 @@ impl Threads {
 
     /// Calls `run` on every task, in any order. Each thread takes the next task when it has finished its last.
     pub(crate) fn for_each<T>(self, tasks: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
-        self.for_each_on_worker(tasks, |_, task| run(task));
-    }
-
-    /// Like [`Self::for_each`], also passing a number below [`Self::count`] that no two running calls share.
-    pub(crate) fn for_each_on_worker<T>(self, tasks: impl Iterator<Item = T> + Send, run: impl Fn(usize, T) + Sync) {
         let workers = self.0.min(tasks.size_hint().1.unwrap_or(usize::MAX));
         if workers <= 1 {
-            return tasks.for_each(|task| run(0, task));
+            return tasks.for_each(run);
         }
         let tasks = Mutex::new(tasks.fuse());
         let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
-        Pool::current().run(workers, &|worker| std::iter::from_fn(next).for_each(|task| run(worker, task)));
+        Pool::current().run(workers, &|_| std::iter::from_fn(next).for_each(&run));
     }
 
     /// Hands out each number below `count` once. Each thread calls `run` once, with its own number and those that it gets.
@@ -173,11 +168,11 @@ mod tests {
     fn a_panic_on_any_thread_reaches_the_caller_and_spares_the_pool() {
         for victim in 0..2 {
             let barrier = Barrier::new(2);
-            let run = |worker, _| {
+            let run = |worker, _: &mut dyn Iterator<Item = usize>| {
                 barrier.wait();
                 assert_ne!(worker, victim);
             };
-            assert!(std::panic::catch_unwind(|| Threads(2).for_each_on_worker(0..2, run)).is_err());
+            assert!(std::panic::catch_unwind(|| Threads(2).share(2, run)).is_err());
         }
         meet(2);
     }

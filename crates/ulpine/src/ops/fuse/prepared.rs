@@ -79,13 +79,6 @@ impl Prepared {
     /// `queue` is of the first call's device, and the words [are separate](Self::is_separate). Each array is valid for
     /// work there, with the first call's type and layout, and on a GPU its remainder by [`ALIGNMENT`](Self::ALIGNMENT).
     pub unsafe fn run<'q>(&self, queue: impl Into<Option<&'q Queue>>, words: &[u64]) -> Result<()> {
-        // SAFETY: the contracts are the same.
-        unsafe { self.run_on(queue.into(), words) }
-    }
-
-    /// # Safety
-    /// As for [`run`](Self::run).
-    unsafe fn run_on(&self, queue: Option<&Queue>, words: &[u64]) -> Result<()> {
         let stage = &self.plan.stages[0];
         let address = |slot: usize| match stage.slots[slot].source {
             Source::Input(index) => words[index],
@@ -93,7 +86,7 @@ impl Prepared {
             _ => 0,
         };
         let scalar = |index: usize| stage.scalars[index].bits(|input| words[input]);
-        match (&self.steps, queue, &stage.work) {
+        match (&self.steps, queue.into(), &stage.work) {
             // SAFETY: the schedule was made on this GPU, for arrays that are laid out and aligned as these are.
             (Steps::Launches(schedule), Some(queue), _) => unsafe { schedule.run(queue, address, scalar) },
             (Steps::Interpreted(first), None, Work::Pass(pass)) => {

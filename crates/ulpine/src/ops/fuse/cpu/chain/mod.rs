@@ -169,11 +169,7 @@ struct Stream {
 
 impl Stream {
     fn new(Place { grid, ahead }: Place, dtype: DType) -> Stream {
-        let width = match dtype {
-            DType::F64 => 8,
-            DType::F32 => 4,
-            _ => 2,
-        };
+        let width = dtype.size() as isize;
         Stream { pointer: grid.pointer, strides: grid.strides.map(|stride| stride * width), ahead, dtype }
     }
 
