@@ -81,7 +81,7 @@ impl<E: Copy> Matrix<E> {
 }
 
 impl<E: Stored> Matrix<E> {
-    /// [`Stored::load`] from the start of the first row, whatever its stride.
+    /// [`Summed::load`] from the start of the first row, whatever its stride.
     ///
     /// # Safety
     /// Those elements are readable, and there is at least one.

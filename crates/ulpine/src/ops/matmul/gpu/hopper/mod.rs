@@ -76,7 +76,7 @@ struct Pipeline<'a> {
     spec: &'a TensorKernel,
     tiling: Tiling,
     sources: [Source; 2],
-    /// With a guard, a ring of the tiles' [`Line`]s.
+    /// With a guard, a ring of the tiles' [`Line`](super::guard::Line)s.
     lines: Option<(Ring, Shared<f32>)>,
     ring: Ring,
     stages: Shared<Untyped>,
