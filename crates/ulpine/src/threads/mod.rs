@@ -1,6 +1,7 @@
 //! The threads that CPU operations run on.
 
 mod pool;
+mod process;
 mod seat;
 
 use std::cell::Cell;

@@ -64,7 +64,7 @@ impl Pool {
     /// This process's pool, found without a lock: one held during a fork would stay locked in the child for good.
     pub(super) fn current() -> &'static Pool {
         static CURRENT: AtomicPtr<Pool> = AtomicPtr::new(std::ptr::null_mut());
-        let process = std::process::id();
+        let process = super::process::id();
         loop {
             let seen = CURRENT.load(Ordering::Acquire);
             // SAFETY: the pointer is null or comes from a box that is never freed.
