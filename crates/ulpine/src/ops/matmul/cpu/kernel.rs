@@ -276,6 +276,9 @@ unsafe fn short_dots<S: Simd, T: Sum, const ROWS: usize>(simd: S, strip: &Strip<
     let lanes = Vector::<S, T>::LEN;
     for column in (0..columns / lanes).map(|vector| vector * lanes) {
         let mut chains = [Vector::<S, T>::splat(simd, T::default()); ROWS];
+        if strip.prefetch && strip.is_one_run() {
+            strip.prefetch_later_columns([0, column], strip.depth, lanes);
+        }
         // SAFETY: the square has whole columns of the strip, and no more.
         unsafe {
             let right = load_square(simd, strip.b.at(0, column), strip.b.column_stride, lanes, strip.depth);
@@ -324,7 +327,7 @@ unsafe fn dot_segment<S: Simd, T: Sum, const ROWS: usize, const STARTS: usize>(
     while done + lanes <= len {
         for [k, column] in starts {
             if strip.is_one_run() {
-                prefetch_run(b.at(0, column + 2 * lanes).wrapping_add((k + done) * lanes), lanes * lanes);
+                strip.prefetch_later_columns([k + done, column], lanes, lanes);
             } else if strip.prefetch && is_widest::<S>() {
                 (0..lanes).for_each(|lane| prefetch(b.at(k + done, column + lane).wrapping_byte_add(AHEAD_BYTES)));
             }
@@ -337,6 +340,9 @@ unsafe fn dot_segment<S: Simd, T: Sum, const ROWS: usize, const STARTS: usize>(
         done += lanes;
     }
     let steps = len - done;
+    if strip.is_one_run() {
+        starts.into_iter().for_each(|[k, column]| strip.prefetch_later_columns([k + done, column], steps, lanes));
+    }
     // With this bound in sight, the compiler leaves out the shuffles for the rest of the square.
     if (1..=lanes / 2).contains(&steps) {
         take!(steps.min(lanes / 2), steps, columns);
@@ -510,6 +516,14 @@ impl<T: Sum> Strip<T> {
     #[inline(always)]
     fn is_one_run(&self) -> bool {
         self.b.column_stride.unsigned_abs() < (2 * self.depth).min(PAGE_BYTES / size_of::<T>())
+    }
+
+    /// Fetches as much further along [that run](Self::is_one_run) as a vector of columns reads in `steps` from `k`.
+    #[inline(always)]
+    fn prefetch_later_columns(&self, [k, column]: [usize; 2], steps: usize, lanes: usize) {
+        let (stride, least) = (self.b.column_stride, (PAGE_BYTES / size_of::<T>()) as isize);
+        let ahead = (2 * lanes as isize * stride.abs()).max(least) * stride.signum();
+        prefetch_run(self.b.at(0, column).wrapping_offset(ahead).wrapping_add(k * lanes), steps * lanes);
     }
 
     #[inline(always)]
