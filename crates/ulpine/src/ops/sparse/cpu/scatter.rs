@@ -114,11 +114,12 @@ fn scatter<E: Summed<T>, T: Real>(
             let open = (first_open as *mut Open<T>).add(*part * targets);
             open.write_bytes(0, targets);
             sums.open = std::slice::from_raw_parts_mut(open, targets);
-            let value = |at: usize| values.row::<E>(at).read().widen();
+            // Borrowed addresses would be read again after each store.
+            let value = move |at: usize| values.row::<E>(at).read().widen();
             match index_type {
-                DType::I32 => sums.add(positions, |at| indices.row::<i32>(at).read() as usize, value),
-                DType::U32 => sums.add(positions, |at| indices.row::<u32>(at).read() as usize, value),
-                _ => sums.add(positions, |at| indices.row::<u64>(at).read() as usize, value),
+                DType::I32 => sums.add(positions, move |at| indices.row::<i32>(at).read() as usize, value),
+                DType::U32 => sums.add(positions, move |at| indices.row::<u32>(at).read() as usize, value),
+                _ => sums.add(positions, move |at| indices.row::<u64>(at).read() as usize, value),
             }
         }
         sums.settle();
