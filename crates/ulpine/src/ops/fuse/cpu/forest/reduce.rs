@@ -1,7 +1,6 @@
 //! Sums, in the order of the tree, and extremes.
 
 use std::mem::MaybeUninit;
-use std::ops::ControlFlow;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use fearless_simd::prelude::*;
@@ -12,13 +11,16 @@ use crate::simd::{Half, LINE_BYTES, load_first, load_halves, on_level, prefetch,
 
 /// Vectors that are combined in registers.
 const GROUP: usize = 8;
-/// Rows whose last levels are combined together: a multiple of any vector's lanes.
+/// The most rows that climb each level together, so that the processor need not wait for the level below.
 const BATCH: usize = 64;
 /// A long row is reduced in subtrees of this many leaves, so that their upper levels stay in the nearest cache.
 const STRETCH: usize = 1 << 13;
 const MOST_STRETCHES: usize = 32;
 /// How far ahead values are fetched.
 const AHEAD_BYTES: usize = 2048;
+/// Memory delivers this many runs at once faster than one, if each has at least `LONG_STREAM` bytes.
+const STREAMS: usize = 4;
+const LONG_STREAM: usize = 16 << 10;
 
 /// A type whose values are read into lanes of `T`.
 pub(super) trait Leaf<T: Lane>: Copy {
@@ -63,6 +65,14 @@ impl<T: Lane, E: Leaf<T>> Leaf<T> for Squared<E> {
         // SAFETY: the caller's promise, and `Self` is only an `E`.
         unsafe { E::load(simd, from.cast(), count) }
     }
+}
+
+/// One level of some trees: lines that lie `pitch` apart.
+#[derive(Clone, Copy)]
+struct Nodes<E> {
+    first: *const E,
+    pitch: isize,
+    size: [usize; 2],
 }
 
 /// Sums if `SUM`, and otherwise takes the least. Values are flipped while they are in registers.
@@ -196,25 +206,48 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         if SUM && T::IS_FLOAT { self.pair(a, b) } else { self.combine(a, b) }
     }
 
+    /// Whether this level and type have [`roots`](Self::roots), which is quicker than levels of [`pair`](Self::pair).
+    #[inline(always)]
+    fn has_roots(self) -> bool {
+        cfg_select! {
+            target_arch = "x86_64" => {
+                size_of::<T>() >= 4 && size_of::<T::Vector<S>>() == 32 && self.simd.level().as_avx2().is_some()
+            }
+            _ => false,
+        }
+    }
+
+    /// In each lane, the root of the tree over that one of the `vectors`.
+    #[inline(always)]
+    fn roots(self, vectors: &[T::Vector<S>]) -> T::Vector<S> {
+        assert!(self.has_roots() && vectors.len() == Self::LANES);
+        cfg_select! {
+            target_arch = "x86_64" => {
+                use std::mem::transmute_copy as cast;
+                // SAFETY: the level has AVX2, whose registers are as large as these vectors and hold any bits.
+                unsafe {
+                    let combine = std::convert::identity(
+                        #[inline(always)]
+                        |a, b| cast(&self.combine(cast(&a), cast(&b))),
+                    );
+                    cast(&match size_of::<T>() {
+                        4 => super::avx2::singles(vectors.as_ptr().cast::<[_; 8]>().read_unaligned(), combine),
+                        _ => super::avx2::doubles(vectors.as_ptr().cast::<[_; 4]>().read_unaligned(), combine),
+                    })
+                }
+            }
+            _ => unreachable!(),
+        }
+    }
+
     /// Three levels of one row's tree.
     #[inline(always)]
     fn eight(self, nodes: [T::Vector<S>; GROUP]) -> T::Vector<S> {
-        #[cfg(target_arch = "x86_64")]
-        if SUM && T::IS_FLOAT && self.simd.level().as_avx2().is_some() {
-            use std::mem::transmute_copy as cast;
-
-            use super::avx2;
-            // SAFETY: each arm casts between vectors of one size, and the level has AVX2.
-            unsafe {
-                match (size_of::<T>(), size_of::<T::Vector<S>>()) {
-                    (4, 32) => return cast(&avx2::singles(cast(&nodes))),
-                    (8, 32) => {
-                        let [left, right] = cast::<_, [_; 2]>(&nodes);
-                        return self.pair(cast(&avx2::doubles(left)), cast(&avx2::doubles(right)));
-                    }
-                    _ => {}
-                }
-            }
+        if SUM && T::IS_FLOAT && self.has_roots() {
+            return match nodes.split_at(Self::LANES) {
+                (all, []) => self.roots(all),
+                (left, right) => self.pair(self.roots(left), self.roots(right)),
+            };
         }
         let [a, b, c, d, e, f, g, h] = nodes;
         self.join(self.join(self.join(a, b), self.join(c, d)), self.join(self.join(e, f), self.join(g, h)))
@@ -234,63 +267,78 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
         self.combine(self.combine(two!(0), two!(2)), self.combine(two!(4), two!(6)))
     }
 
-    /// Some levels of a row's tree. Gives the level that is one vector, or else how many nodes it has written to `scratch`.
+    /// Up to three levels of each row's tree. Writes each row's nodes to `to`, after those of the row before, and gives
+    /// their number, which fills some vectors.
     #[inline(always)]
-    unsafe fn climb<E: Leaf<T>>(
-        self,
-        nodes: *const E,
-        len: usize,
-        scratch: *mut T,
-    ) -> ControlFlow<T::Vector<S>, usize> {
+    unsafe fn climb<E: Leaf<T>>(self, Nodes { first, pitch, size: [rows, len] }: Nodes<E>, to: *mut T) -> usize {
         let span = GROUP * Self::LANES;
-        let groups = if len > span { len / span } else { 0 };
-        let rest = len - groups * span;
-        // SAFETY: the nodes are read within `len`, and if they are the scratch it is written behind where it is read.
+        let (groups, above) = (len / span, len.div_ceil(span).max(1) * Self::LANES);
+        let from = |row: usize, group: usize| first.wrapping_offset(row as isize * pitch).wrapping_add(group * span);
+        let parent = |row: usize, group: usize| to.wrapping_add(row * above + group * Self::LANES);
+        let are_leaves = first.cast() != to.cast_const();
+        let is_streamed = are_leaves && self.is_far && rows / STREAMS * len * size_of::<E>() >= LONG_STREAM;
+        let per_stream = if is_streamed { rows / STREAMS } else { 0 };
+        // SAFETY: the nodes are read within `len`, and if they lie at `to` it is written behind where it is read.
         unsafe {
-            for group in 0..groups {
-                let first = nodes.add(group * span);
-                // The tree's long chain of steps leaves the processor few loads to start early. Squares follow a sum.
-                if !E::IS_SQUARED {
-                    prefetch_run(first.wrapping_byte_add(AHEAD_BYTES), span);
-                }
-                macro_rules! loaded {
-                    ($($node:literal)*) => { [$(self.load(first.add($node * Self::LANES))),*] };
-                }
-                let total = self.eight(loaded!(0 1 2 3 4 5 6 7));
-                store(self.flipped(total), scratch.add(group * Self::LANES));
-            }
-            if rest > 0 || groups == 0 {
-                let (first, full) = (nodes.add(groups * span), rest / Self::LANES);
-                let last = match rest % Self::LANES {
-                    0 => self.identity,
-                    count => self.load_first(first.add(full * Self::LANES), count),
-                };
-                let mut group = [self.identity; GROUP];
-                'filled: {
-                    macro_rules! fill {
-                        ($($node:literal)*) => {$(
-                            if full == $node {
-                                group[$node] = last;
-                                break 'filled;
-                            }
-                            group[$node] = self.load(first.add($node * Self::LANES));
-                        )*};
+            for row in 0..per_stream {
+                for group in 0..groups {
+                    for row in (0..STREAMS).map(|stream| row + stream * per_stream) {
+                        store(self.centred::<E>(row, None).whole_group(from(row, group)), parent(row, group));
                     }
-                    fill!(0 1 2 3 4 5 6 7);
                 }
-                // With no siblings, a tree is only as tall as it must be.
-                let total = match len.div_ceil(Self::LANES) {
-                    ..=1 => group[0],
-                    2 => self.join(group[0], group[1]),
-                    _ => self.eight(group),
-                };
-                if groups == 0 {
-                    return ControlFlow::Break(total);
+            }
+            for row in 0..rows {
+                let centred = self.centred::<E>(row, None);
+                for group in 0..if row < STREAMS * per_stream { 0 } else { groups } {
+                    // The tree's long chain of steps leaves the processor few loads to start early. Squares follow a sum.
+                    if !E::IS_SQUARED {
+                        prefetch_run(from(row, group).wrapping_byte_add(AHEAD_BYTES), span);
+                    }
+                    store(centred.whole_group(from(row, group)), parent(row, group));
                 }
-                store(self.flipped(total), scratch.add(groups * Self::LANES));
+                if groups * Self::LANES < above {
+                    store(centred.last_group(from(row, groups), len), parent(row, groups));
+                }
             }
         }
-        ControlFlow::Continue(len.div_ceil(span) * Self::LANES)
+        above
+    }
+
+    #[inline(always)]
+    unsafe fn whole_group<E: Leaf<T>>(self, first: *const E) -> T::Vector<S> {
+        macro_rules! loaded {
+            ($($node:literal)*) => { [$(self.load(first.add($node * Self::LANES))),*] };
+        }
+        // SAFETY: the caller vouches for a group of vectors.
+        self.eight(unsafe { loaded!(0 1 2 3 4 5 6 7) })
+    }
+
+    /// The same for what whole groups leave of a row of `len` nodes.
+    #[inline(always)]
+    unsafe fn last_group<E: Leaf<T>>(self, first: *const E, len: usize) -> T::Vector<S> {
+        let (full, count, mut group) = (len / Self::LANES % GROUP, len % Self::LANES, [self.identity; GROUP]);
+        // SAFETY: the caller vouches for those nodes.
+        unsafe {
+            let last = if count == 0 { self.identity } else { self.load_first(first.add(full * Self::LANES), count) };
+            'filled: {
+                macro_rules! fill {
+                    ($($node:literal)*) => {$(
+                        if full == $node {
+                            group[$node] = last;
+                            break 'filled;
+                        }
+                        group[$node] = self.load(first.add($node * Self::LANES));
+                    )*};
+                }
+                fill!(0 1 2 3 4 5 6 7);
+            }
+        }
+        // With no siblings, a tree is only as tall as it must be.
+        match len.div_ceil(Self::LANES) {
+            ..=1 => group[0],
+            2 => self.join(group[0], group[1]),
+            _ => self.eight(group),
+        }
     }
 
     /// Whether leaves need code of their own. Otherwise they are the first nodes that the loop over levels takes.
@@ -302,34 +350,46 @@ impl<S: Simd, T: Lane, const SUM: bool> Reducer<S, T, SUM> {
     unsafe fn along<E: Leaf<T>>(self, forest: &Forest, out: *mut T) {
         let [rows, len] = forest.size;
         let mut tops = [const { MaybeUninit::<T::Vector<S>>::uninit() }; BATCH];
-        for batch in 0..rows.div_ceil(BATCH) {
-            let (first, mut count) = (batch * BATCH, BATCH.min(rows - batch * BATCH));
-            // SAFETY: the caller's promise, and only the first `count` of the tops are read.
+        let (scratch, pitch) = (forest.scratch.cast::<T>(), forest.values.strides[0]);
+        // Nodes above the leaves are stored as they are in registers.
+        let upper = Self::new(self.simd, 0, self.centres, self.is_far);
+        let batch = if self.is_far { BATCH } else { (STRETCH / len.max(1)).next_power_of_two().min(BATCH) };
+        for first in (0..rows.div_ceil(batch)).map(|number| number * batch) {
+            let (mut count, top) = (batch.min(rows - first), tops.as_mut_ptr().cast::<T>());
+            let (leaves, size) = (forest.line::<E>(first), [count, len]);
+            let room = |len: usize| if len <= GROUP * Self::LANES { top } else { scratch };
+            let above = |len: usize| {
+                (len > Self::LANES)
+                    .then_some((upper, Nodes { first: scratch, pitch: len as isize, size: [count, len] }))
+            };
+            // SAFETY: the caller's promise. Levels shrink, and the last is a vector for each row, which fills the first
+            // `count` of the tops.
             unsafe {
-                for (row, top) in tops[..count].iter_mut().enumerate() {
-                    let (leaves, scratch) = (forest.line::<E>(first + row), forest.scratch.cast::<T>());
-                    let (mut nodes, mut level) = match Self::converts::<E>() {
-                        true => {
-                            (scratch.cast_const(), self.centred::<E>(first + row, None).climb(leaves, len, scratch))
-                        }
-                        false => (leaves.cast(), ControlFlow::Continue(len)),
-                    };
-                    top.write(loop {
-                        match level {
-                            ControlFlow::Break(top) => break top,
-                            ControlFlow::Continue(len) => {
-                                (level, nodes) = (self.climb::<T>(nodes, len, scratch), scratch)
-                            }
-                        }
-                    });
+                let lowest = Self { centres: self.centres.wrapping_add(first), ..self };
+                let mut level = match Self::converts::<E>() {
+                    true => above(lowest.climb(Nodes { first: leaves, pitch, size }, room(len))),
+                    false => Some((lowest, Nodes { first: leaves.cast(), pitch, size })),
+                };
+                while let Some((reducer, nodes)) = level {
+                    level = above(reducer.climb::<T>(nodes, room(nodes.size[1])));
                 }
-                // Each level halves the lanes that a row takes.
-                for _ in 0..Self::LANES.ilog2() {
-                    for pair in 0..count.div_ceil(2) {
-                        let [a, b] = [2 * pair, (2 * pair + 1).min(count - 1)];
-                        tops[pair].write(self.pair(tops[a].assume_init(), tops[b].assume_init()));
+                if self.has_roots() {
+                    let last = tops[count - 1];
+                    tops[count..count.next_multiple_of(Self::LANES)].fill(last);
+                    count = count.div_ceil(Self::LANES);
+                    for vector in 0..count {
+                        let roots = self.roots(tops[vector * Self::LANES..][..Self::LANES].assume_init_ref());
+                        tops[vector].write(roots);
                     }
-                    count = count.div_ceil(2);
+                } else {
+                    // Each level halves the lanes that a row takes.
+                    for _ in 0..Self::LANES.ilog2() {
+                        for pair in 0..count.div_ceil(2) {
+                            let [a, b] = [2 * pair, (2 * pair + 1).min(count - 1)];
+                            tops[pair].write(self.pair(tops[a].assume_init(), tops[b].assume_init()));
+                        }
+                        count = count.div_ceil(2);
+                    }
                 }
                 for (vector, top) in tops[..count].iter().enumerate() {
                     store(self.flipped(top.assume_init()), out.add(first + vector * Self::LANES));

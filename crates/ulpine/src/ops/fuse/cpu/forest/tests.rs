@@ -16,12 +16,13 @@ fn each_forest<T: Copy + Default>(value: fn(&mut fastrand::Rng) -> T, check: imp
         let rows: Vec<Vec<T>> = (0..rows.0).map(row).collect();
         let [mut scratch, mut out] = [(); 2].map(|()| vec![0u64; values.len() + 8]);
         let values = Grid::row_major(values.as_mut_ptr().cast(), pitch);
-        let forest = Forest { level, values, size, across, is_far: true, scratch: scratch.as_mut_ptr().cast() };
+        let forest =
+            Forest { level, values, size, across, is_far: random.bool(), scratch: scratch.as_mut_ptr().cast() };
         check(&forest, &rows, out.as_mut_ptr().cast());
     }
 }
 
-fn tree(values: &[f32]) -> f32 {
+fn tree<T: Copy + std::ops::Add<Output = T>>(values: &[T]) -> T {
     match values.split_at(values.len().next_power_of_two() / 2) {
         ([], only) => only[0],
         (left, right) => tree(left) + tree(right),
@@ -67,6 +68,25 @@ fn sums_and_scans_follow_the_tree() {
             }
         },
     );
+}
+
+#[test]
+fn sums_of_8_bytes_follow_the_tree() {
+    fn check<T: Copy + Default + PartialEq + std::ops::Add<Output = T>>(
+        dtype: DType,
+        value: fn(&mut fastrand::Rng) -> T,
+    ) {
+        each_forest(value, |forest, rows, out| {
+            // SAFETY: the forest holds that type, and the fold writes a total for each row.
+            let found = unsafe {
+                Fold::reduction(Primitive::Add, dtype).unwrap().run(forest, Grid::row_major(out, 0), None);
+                std::slice::from_raw_parts(out.cast::<T>(), rows.len())
+            };
+            assert!(rows.iter().map(|row| tree(row)).eq(found.iter().copied()), "{dtype}, {:?}", forest.size);
+        });
+    }
+    check(DType::F64, |random| random.f64() - 0.5);
+    check(DType::I64, |random| i64::from(random.i32(..)));
 }
 
 fn check_extremes<T: Copy + Default + PartialOrd>(dtype: DType, value: fn(&mut fastrand::Rng) -> T) {
