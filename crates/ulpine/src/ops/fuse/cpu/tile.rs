@@ -80,14 +80,18 @@ impl Tile {
         let actions = || program.steps.iter().filter(|step| step.extent == Extent::Element).map(|step| &step.action);
         let has_loops = actions().any(|action| !matches!(action, Action::Load(..)));
         let has_math = actions().any(|action| matches!(action, Action::Apply(Portable(_) | Library(_))));
+        let is_copied = |operand: &&Operand| {
+            operand.strides[inner][0].abs() > 1 || (has_folds && !geometry.is_linear(operand, inner))
+        };
+        let copied: usize = geometry.operands.iter().filter(is_copied).map(|operand| operand.element_bytes).sum();
         // Arithmetic is quick enough to feel the cost of starting a piece, and seldom needs a run for its values.
         let usual = match has_folds {
             true if has_math => most / 4,
-            true if !has_loops && !is_reread => most,
+            true if !has_loops && !is_reread && copied == 0 => most,
             _ => most / 2,
         };
         // A job that is barely worth sharing still needs several pieces for each thread.
-        let (elements, weight) = (rows * counts[ALONG], weight_of(program));
+        let (elements, weight) = (rows * counts[ALONG], weight_of(program) + 2 * copied);
         let grains = elements.saturating_mul(weight) / GRAIN;
         let usual = if grains < 2 {
             usual
@@ -111,7 +115,12 @@ impl Tile {
             size[outer] = usual / size[inner];
         } else if !across {
             // Cutting a row that is read again repeats the work before each fold, which costs more than a slower cache.
-            let longest = if is_reread && rows >= MANY_ROWS { 4 * most } else { most };
+            let longest = match is_reread {
+                true if rows >= MANY_ROWS => 4 * most,
+                // One whole row would leave the other threads idle.
+                false if rows == 1 && grains > 1 => usual,
+                _ => most,
+            };
             size[ALONG] = if length <= longest { length } else { usual };
             // A row with gaps is copied together, unless it can be cut at each of them.
             let subtree = 1 << geometry.sizes[ALONG][0].max(1).trailing_zeros();
