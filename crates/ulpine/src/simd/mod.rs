@@ -8,7 +8,7 @@ pub(crate) use fearless_simd::Level;
 use fearless_simd::prelude::*;
 pub(crate) use halves::{Half, load_halves, narrow_halves, store_halves, widen_halves};
 pub(crate) use summed::Summed;
-pub(crate) use transpose::{MAX_LANES, shuffle, transpose};
+pub(crate) use transpose::{BLOCK_BYTES, MAX_LANES, load_transposed, transpose};
 
 /// The size of a cache line.
 pub(crate) const LINE_BYTES: usize = 64;

@@ -5,6 +5,9 @@ use fearless_simd::prelude::*;
 /// The most lanes of a vector that [`transpose`] takes.
 pub(crate) const MAX_LANES: usize = 16;
 
+/// Shuffles within aligned blocks of this size are the quick ones.
+pub(crate) const BLOCK_BYTES: usize = 16;
+
 /// Transposes the square held in the first `V::LEN` vectors.
 #[inline(always)]
 pub(crate) fn transpose<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES]) {
@@ -21,30 +24,82 @@ pub(crate) fn transpose<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES]) {
             }
         }
     }
-    shuffle(rows, V::LEN);
+    shuffle(
+        rows,
+        V::LEN,
+        #[inline(always)]
+        |a, b| a.interleave(b),
+    );
+}
+
+/// Loads as many runs of [`BLOCK_BYTES`] as `V` has lanes, which lie `stride` apart, and transposes them. So there is a
+/// vector for each element of a run.
+///
+/// Loading each run into its own block of a vector spares the slow shuffles between blocks.
+///
+/// # Safety
+/// The runs are readable. `V` has lanes of 1 or 2 bytes, and is one block, or two on a level that has AVX2.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant indices keep the vectors in registers")]
+pub(crate) unsafe fn load_transposed<S: Simd, V: SimdBase<S>>(
+    simd: S,
+    first: *const V::Element,
+    stride: isize,
+) -> [V; MAX_LANES] {
+    let side = BLOCK_BYTES / size_of::<V::Element>();
+    let run = |run: usize| first.wrapping_offset(run as isize * stride);
+    let mut rows = [V::splat(simd, V::Element::default()); MAX_LANES];
+    // SAFETY: the caller's promise.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if size_of::<V>() > BLOCK_BYTES {
+            for row in 0..side {
+                rows[row] = x86::load_blocks(run(row), run(row + side));
+            }
+            shuffle(
+                &mut rows,
+                side,
+                #[inline(always)]
+                |a, b| x86::interleave_blocks(a, b),
+            );
+            return rows;
+        }
+        for row in 0..side {
+            rows[row] = super::load(simd, run(row));
+        }
+    }
+    shuffle(
+        &mut rows,
+        side,
+        #[inline(always)]
+        |a, b| a.interleave(b),
+    );
+    rows
 }
 
 /// Interleaves the lanes of the first `count` vectors, a constant power of two: the first lane of each, then the second.
 #[inline(always)]
-pub(crate) fn shuffle<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES], count: usize) {
-    #[inline(always)]
-    fn once<S: Simd, V: SimdBase<S>>(rows: &mut [V; MAX_LANES], count: usize) {
-        let old = *rows;
-        for index in 0..count / 2 {
-            (rows[2 * index], rows[2 * index + 1]) = old[index].interleave(old[index + count / 2]);
-        }
-    }
+fn shuffle<V: Copy>(rows: &mut [V; MAX_LANES], count: usize, interleave: impl Fn(V, V) -> (V, V)) {
+    let once = std::convert::identity(
+        #[inline(always)]
+        |rows: &mut [V; MAX_LANES]| {
+            let old = *rows;
+            for index in 0..count / 2 {
+                (rows[2 * index], rows[2 * index + 1]) = interleave(old[index], old[index + count / 2]);
+            }
+        },
+    );
     // Each perfect shuffle moves one bit of the row index into the column index. They are written out because the
     // compiler would not unroll a loop of this size, and would keep the square in memory.
-    once(rows, count);
+    once(rows);
     if count >= 4 {
-        once(rows, count);
+        once(rows);
     }
     if count >= 8 {
-        once(rows, count);
+        once(rows);
     }
     if count >= 16 {
-        once(rows, count);
+        once(rows);
     }
 }
 
@@ -110,10 +165,35 @@ mod x86 {
     );
 
     /// # Safety
+    /// The processor has AVX2, `V` is two blocks, and each of those is readable.
+    #[inline(always)]
+    pub(super) unsafe fn load_blocks<V, T>(low: *const T, high: *const T) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { transmute_copy(&_mm256_loadu2_m128i(high.cast(), low.cast())) }
+    }
+
+    /// `interleave` within each block.
+    ///
+    /// # Safety
+    /// The processor has AVX2, and `V` is two blocks of lanes that have 1 or 2 bytes.
+    #[inline(always)]
+    pub(super) unsafe fn interleave_blocks<S: Simd, V: SimdBase<S>>(a: V, b: V) -> (V, V) {
+        // SAFETY: the caller's promise, and registers of one size hold any bits.
+        unsafe {
+            let (a, b) = (transmute_copy(&a), transmute_copy(&b));
+            let [low, high] = match size_of::<V::Element>() {
+                1 => [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)],
+                _ => [_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b)],
+            };
+            (transmute_copy(&low), transmute_copy(&high))
+        }
+    }
+
+    /// # Safety
     /// The processor has `R`, which is as large as `V`, whose lanes have 4 or 8 bytes.
     #[inline(always)]
     pub(super) unsafe fn by_blocks<S: Simd, V: SimdBase<S>, R: Register>(rows: &mut [V; MAX_LANES]) {
-        let (in_block, blocks) = (16 / size_of::<V::Element>(), size_of::<V>() / 16);
+        let (in_block, blocks) = (BLOCK_BYTES / size_of::<V::Element>(), size_of::<V>() / BLOCK_BYTES);
         // SAFETY: the caller vouches for the instruction set, and for the size that the two types share.
         unsafe {
             let mut square: [R; MAX_LANES] = transmute_copy(rows);

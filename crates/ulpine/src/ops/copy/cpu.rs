@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::plan::{Axis, Plan};
-use super::rectangle::{Grid, copy_rectangle};
+use super::rectangle::{Grid, TINY_PLANE, copy_rectangle};
 use crate::Result;
 use crate::simd::{LINE_BYTES, Level, STREAMED_BYTES, finish_streaming, stream};
 use crate::threads::Threads;
@@ -12,8 +12,6 @@ use crate::threads::Threads;
 const GRAIN: usize = 128 << 10;
 /// The side of a transposed block, in elements. Its rows' pages all stay in the TLB.
 const SIDE: usize = 256;
-/// Elements in a plane that repay its start.
-const TINY_PLANE: usize = 64;
 /// In a shorter run of bytes, too few cache lines are whole for streaming to pay.
 const STREAMED_RUN: usize = 1024;
 

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use flat::Flat;
 use plan::Plan;
-pub(crate) use rectangle::{Grid, copy_rectangle};
+pub(crate) use rectangle::{Grid, TINY_PLANE, copy_rectangle};
 use tiled::Tiled;
 
 use super::registry::Listed;

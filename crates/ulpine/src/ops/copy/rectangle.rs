@@ -1,10 +1,14 @@
 //! Copying a small rectangle between any two layouts on the host.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{u8x16, u16x8, u32x4};
+use fearless_simd::{u8x16, u8x32, u16x8, u16x16, u32x4};
 
-use crate::simd::{LINE_BYTES, Level, MAX_LANES, load, on_level, prefetch, shuffle, store};
+use crate::simd::{
+    BLOCK_BYTES, LINE_BYTES, Level, MAX_LANES, load, load_transposed, on_level, prefetch, store, transpose,
+};
 
+/// Elements in a plane that repay its start.
+pub(crate) const TINY_PLANE: usize = 64;
 /// From this many bytes on, the C library copies a line best.
 const LONG_LINE: usize = 16 << 10;
 
@@ -88,8 +92,9 @@ impl Rectangle {
     unsafe fn copy<S: Simd, T: Copy>(self, simd: S) {
         let ([lines, len], [to, from]) = (self.size, [self.to.strides, self.from.strides]);
         let side = lines.min(len) * size_of::<T>();
-        let is_wide = side >= <S::u8s as SimdBase<S>>::LEN;
-        // SAFETY: the caller's promise, and each vector's lanes are as wide as `T`.
+        let is_wide = side >= size_of::<S::u8s>();
+        let has_two_blocks = cfg!(target_arch = "x86_64") && side.min(size_of::<S::u8s>()) >= 2 * BLOCK_BYTES;
+        // SAFETY: the caller's promise. Each vector's lanes are as wide as `T`, and x86 has two blocks only with AVX2.
         unsafe {
             match (to[1], from[1], size_of::<T>()) {
                 (1, 0 | 1, _) if len * size_of::<T>() < LONG_LINE => match len * size_of::<T>() {
@@ -102,8 +107,8 @@ impl Rectangle {
                 },
                 (1, 0 | 1, _) => self.lines::<T>(),
                 _ if to[1] != 1 || from[0] != 1 || lines == 1 => self.lines::<T>(),
-                (_, _, 1) if is_wide => self.squares::<S, S::u8s>(simd),
-                (_, _, 2) if is_wide => self.squares::<S, S::u16s>(simd),
+                (_, _, 1) if has_two_blocks => self.squares::<S, u8x32<S>>(simd),
+                (_, _, 2) if has_two_blocks => self.squares::<S, u16x16<S>>(simd),
                 (_, _, 4) if is_wide => self.squares::<S, S::u32s>(simd),
                 (_, _, 8) if is_wide => self.squares::<S, S::u64s>(simd),
                 (_, 2, _) if lines == 2 => self.split::<T, 2>(),
@@ -112,9 +117,9 @@ impl Rectangle {
                 _ if (len, to[0]) == (2, 2) => self.weave::<T, 2>(),
                 _ if (len, to[0]) == (3, 3) => self.weave::<T, 3>(),
                 _ if (len, to[0]) == (4, 4) => self.weave::<T, 4>(),
-                (_, _, 1) if side >= 16 => self.squares::<S, u8x16<S>>(simd),
-                (_, _, 2) if side >= 16 => self.squares::<S, u16x8<S>>(simd),
-                (_, _, 4) if side >= 16 => self.squares::<S, u32x4<S>>(simd),
+                (_, _, 1) if side >= BLOCK_BYTES => self.squares::<S, u8x16<S>>(simd),
+                (_, _, 2) if side >= BLOCK_BYTES => self.squares::<S, u16x8<S>>(simd),
+                (_, _, 4) if side >= BLOCK_BYTES => self.squares::<S, u32x4<S>>(simd),
                 _ => self.lines::<T>(),
             }
         }
@@ -201,34 +206,45 @@ impl Rectangle {
         }
     }
 
-    /// Transposes squares in registers. One of more than [`MAX_LANES`] is done in two stages, as if in interleaved bands.
+    /// Transposes squares in registers. One of narrow elements would not fit there, and is done in bands, for which `V`
+    /// suits [`load_transposed`].
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant indices keep the square in registers")]
+    #[expect(clippy::needless_range_loop, reason = "constant indices keep the vectors in registers")]
     unsafe fn squares<S: Simd, V: SimdBase<S>>(self, simd: S) {
-        let (height, zero) = (V::LEN.min(MAX_LANES), V::splat(simd, V::Element::default()));
-        let (bands, mut square) = (V::LEN / height, [[zero; MAX_LANES]; 4]);
-        for line in starts(self.size[0], V::LEN) {
-            for index in starts(self.size[1], V::LEN) {
-                // SAFETY: the square lies in the rectangle.
-                unsafe {
-                    for band in 0..bands {
-                        let mut vectors = [zero; MAX_LANES];
-                        for vector in 0..height {
-                            let from = self.at::<V::Element>(line, index + vector * bands + band).1;
-                            prefetch(from.wrapping_byte_add(LINE_BYTES));
-                            vectors[vector] = load(simd, from);
-                        }
-                        shuffle(&mut vectors, height);
-                        square[band] = vectors;
+        let ([lines, len], width) = (self.size, size_of::<V::Element>());
+        let height = if width < 4 { BLOCK_BYTES / width } else { V::LEN };
+        let (to_stride, from_stride) = (self.to.strides[0], self.from.strides[1]);
+        // Where lines follow each other, the processor's own prefetching is enough.
+        let (fetches_to, fetches_from) = (to_stride != len as isize, from_stride != lines as isize);
+        for top in starts(lines, V::LEN) {
+            for index in starts(len, V::LEN) {
+                let (mut to, from) = self.at::<V::Element>(top, index);
+                let source = |lane: usize| from.wrapping_offset(lane as isize * from_stride);
+                let fetch = |lane: usize| {
+                    if fetches_from {
+                        prefetch(source(lane).wrapping_byte_add(LINE_BYTES));
                     }
-                    for vector in 0..height {
-                        let mut vectors = [zero; MAX_LANES];
-                        (0..bands).for_each(|band| vectors[band] = square[band][vector]);
-                        shuffle(&mut vectors, bands);
-                        for band in 0..bands {
-                            let to = self.at::<V::Element>(line + vector * bands + band, index).0;
-                            prefetch(to.wrapping_byte_add(2 * LINE_BYTES));
-                            store(vectors[band], to);
+                };
+                for band in 0..V::LEN / height {
+                    let mut vectors = [V::splat(simd, V::Element::default()); MAX_LANES];
+                    // SAFETY: the square lies in the rectangle, and the caller vouches for the vector.
+                    unsafe {
+                        if width < 4 {
+                            (band * height..).take(height).for_each(fetch);
+                            vectors = load_transposed(simd, from.add(band * height), from_stride);
+                        } else {
+                            for vector in 0..height {
+                                fetch(vector);
+                                vectors[vector] = load(simd, source(vector));
+                            }
+                            transpose(&mut vectors);
+                        }
+                        for vector in 0..height {
+                            if fetches_to {
+                                prefetch(to.wrapping_byte_add(2 * LINE_BYTES));
+                            }
+                            store(vectors[vector], to);
+                            to = to.wrapping_offset(to_stride);
                         }
                     }
                 }

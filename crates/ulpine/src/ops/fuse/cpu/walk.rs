@@ -1,6 +1,7 @@
 //! Where a piece lies in an array that is not evenly spaced throughout.
 
 use super::tile::Piece;
+use crate::ops::copy::TINY_PLANE;
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
 
 /// A distance in elements, within a piece's run and within an array.
@@ -58,7 +59,11 @@ impl Geometry {
                     stride if side.len > 1 && denser.contains(&stride) => (0, stride),
                     _ => (1, !(side.len as u64)),
                 });
-                let [inner, outer, third, fourth] = sides;
+                let [inner, mut outer, mut third, fourth] = sides;
+                // A longer side takes the place of a tiny plane's shorter one.
+                if inner.len * outer.len < TINY_PLANE && outer.len <= inner.len && third.len > 4 * outer.len {
+                    (outer, third) = (third, outer);
+                }
                 let corner =
                     Offsets { run: of_rows.run + of_leaves.run, array: segment + of_rows.array + of_leaves.array };
                 for corner in (0..fourth.len).map(|index| fourth.step(corner, index)) {
