@@ -12,6 +12,8 @@ pub(crate) use transpose::{BLOCK_BYTES, MAX_LANES, load_transposed, transpose};
 
 /// The size of a cache line.
 pub(crate) const LINE_BYTES: usize = 64;
+/// Arrays of this many bytes are taken to come from memory.
+pub(crate) const UNCACHED_BYTES: usize = 16 << 20;
 /// A copy of this many bytes would leave the caches before it is read, so it is written with [`stream`].
 pub(crate) const STREAMED_BYTES: usize = 32 << 20;
 

@@ -12,10 +12,8 @@ use super::walk::Offsets;
 use crate::expr::program::Extent;
 use crate::ops::copy::{Grid, copy_rectangle};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, ROWS};
-use crate::simd::{LINE_BYTES, Level};
+use crate::simd::{LINE_BYTES, Level, UNCACHED_BYTES};
 
-/// Arrays of this many bytes are taken to come from memory.
-const UNCACHED_BYTES: usize = 16 << 20;
 /// A larger piece would be pushed out of the second-level cache by the next one.
 const PREFETCHED_BYTES: usize = 128 << 10;
 /// Runs that a fold takes: for its operand, and for its own levels.

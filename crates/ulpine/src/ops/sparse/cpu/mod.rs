@@ -17,7 +17,7 @@ use super::{Gathered, Rows, SEGMENT, Terms};
 use crate::array::RawArray;
 use crate::ops::copy::copy_raw;
 use crate::ops::indices::elements;
-use crate::simd::{LINE_BYTES, Level, Summed, on_level, prefetch_into, prefetch_run};
+use crate::simd::{LINE_BYTES, Level, Summed, UNCACHED_BYTES, on_level, prefetch_into, prefetch_run};
 use crate::threads::Threads;
 use crate::{DType, Result};
 
@@ -184,10 +184,13 @@ impl<T: Real, X: Summed<T>, Y: Summed<T>> Sum<'_, T, X, Y> {
         }
     }
 
-    /// Fetches the entries that come [`STREAM_AHEAD`] after these, since the processor's own prefetching falls behind.
+    /// Fetches the entries that come [`STREAM_AHEAD`] after these, where the processor's own prefetching would fall
+    /// behind: from memory.
     #[inline(always)]
     fn fetch(&self, entries: Range<usize>) {
-        if let (Some(indices), Some(values)) = (self.indices, self.values) {
+        if let (Some(indices), Some(values)) = (self.indices, self.values)
+            && size_of_val(indices) + size_of_val(values) >= UNCACHED_BYTES
+        {
             let mut entry = entries.start + STREAM_AHEAD;
             while entry < entries.end + STREAM_AHEAD {
                 prefetch_into::<true, _>(indices.as_ptr().wrapping_add(entry));
