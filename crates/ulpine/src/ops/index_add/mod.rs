@@ -10,7 +10,7 @@ use std::fmt;
 pub(crate) use exact::kernels;
 
 use super::copy::copy_raw;
-use super::indices::{MAX_BOUND, Rule, Unchecked, group_unchecked, require_no_capture};
+use super::indices::{MAX_BOUND, Rule, Unchecked, check_and_group, require_no_capture};
 use super::sparse::{Gathered, Rows, Terms, begin, scatter_values};
 use crate::access::Writable;
 use crate::array::RawArray;
@@ -46,7 +46,8 @@ pub struct IndexPlan {
 impl IndexPlan {
     /// Plans a scatter by the vector `index` into an array of `targets` rows, on `index`'s device.
     pub fn new<I, A>(index: &Strided<I, A>, targets: usize) -> Result<IndexPlan> {
-        Self::carrying(index.device(), index.raw(), targets, None)
+        let IndexPlan { device, rows } = Self::carrying(index.device(), index.raw(), targets, None)?;
+        Ok(IndexPlan { rows: rows.trimmed(&device)?, device })
     }
 
     /// With a `payload`, the rows' "indices" are its elements, sorted.
@@ -54,10 +55,10 @@ impl IndexPlan {
         let index = Unchecked::new("index", index, device)?;
         require_few_enough(targets)?;
         require_checking_allowed(device)?;
-        let (rows, fault) = Rows::planned(device, |faults| {
-            group_unchecked(device, index, targets, payload, faults).map(|groups| (groups.offsets, groups.members))
+        let rows = Rows::planned(device, index.len(), || {
+            check_and_group(device, index, targets, payload).map(|groups| (groups.offsets, groups.members))
         })?;
-        index.verdict(Rule::Below(targets), fault).map(|()| IndexPlan { device: device.clone(), rows })
+        Ok(IndexPlan { device: device.clone(), rows })
     }
 
     /// The rows of a target.

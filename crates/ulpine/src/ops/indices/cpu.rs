@@ -44,7 +44,7 @@ fn for_each_index(indices: &RawArray, mut visit: impl FnMut(usize, usize) -> boo
     }
 }
 
-/// Fills `out`, with zeros from the first index that breaks `rule`, and gives the fault word.
+/// Fills `out` up to the first index that breaks `rule`, and gives the fault word.
 pub(super) fn narrow(indices: &RawArray, rule: Rule, out: &RawArray) -> u32 {
     // SAFETY: `out` is the caller's new vector of `u32`.
     let out = unsafe { elements_mut::<u32>(out) };
@@ -61,10 +61,7 @@ pub(super) fn narrow(indices: &RawArray, rule: Rule, out: &RawArray) -> u32 {
                 && (position < last || index == entries)
         }),
     };
-    refused.map_or(0, |position| {
-        out[position..].fill(0);
-        !(position as u32)
-    })
+    refused.map_or(0, |position| !(position as u32))
 }
 
 /// A counting sort.

@@ -62,6 +62,7 @@ impl KernelSpec for CountBelow {
         build("indices_count_below", target, Block::of(THREADS), || {
             let (sorted, len, shift) = (pointer_param_of("sorted", self.0), param("len"), param::<u32>("shift"));
             let (out, out_len) = (pointer_param::<u32>("out"), param::<u32>("out_len"));
+            await_previous_kernel();
             let i = item_index();
             return_if(i.ge(out_len));
             out.at(i).store(bisect(len, |at| sorted.at(at).load().cast::<u32>().lt(i + shift)));

@@ -13,6 +13,7 @@ use ulpine_kernel::Target;
 
 use super::registry::Listed;
 use crate::array::RawArray;
+use crate::device::Queue;
 use crate::error::ensure;
 use crate::{Array, DType, Device, Error, Layout, Result};
 
@@ -146,26 +147,48 @@ pub(crate) struct Groups {
 
 /// Groups checked `keys`, which are below `bound`. A `payload` is a contiguous vector of 4- or 8-byte elements.
 pub(crate) fn group(device: &Device, keys: &RawArray, bound: usize, payload: Option<&RawArray>) -> Result<Groups> {
-    group_unchecked(device, Unchecked::new("keys", keys, device)?, bound, payload, &zeroed_words(device, 1)?)
+    keys.begin_read(device, "keys")?;
+    match device.queue() {
+        Some(queue) => group_on_gpu(device, queue, keys, bound, payload, None),
+        None => cpu::group(keys, bound, payload),
+    }
 }
 
-/// As [`group`]. A key outside `0..bound` counts as 0 and is noted in the first word of `faults`.
-pub(crate) fn group_unchecked(
+/// As [`group`], for a caller's keys. The host waits for their check, but not for the sort.
+pub(crate) fn check_and_group(
     device: &Device,
     keys: Unchecked,
     bound: usize,
     payload: Option<&RawArray>,
-    faults: &RawArray,
 ) -> Result<Groups> {
     let Some(queue) = device.queue() else {
         let narrow = words(device, keys.len())?;
-        // SAFETY: `faults` is the caller's new vector of `u32`, on the CPU.
-        unsafe { elements_mut::<u32>(faults)[0] = cpu::narrow(keys.array, Rule::Below(bound), &narrow) };
-        return cpu::group(&narrow, bound.max(keys.len().min(1)), payload);
+        keys.verdict(Rule::Below(bound), cpu::narrow(keys.array, Rule::Below(bound), &narrow))?;
+        return cpu::group(&narrow, bound, payload);
     };
-    let sorted = radix::sort(device, queue, keys.array, payload, bound, Some(faults.address))?;
+    if keys.len() == 0 {
+        return group_on_gpu(device, queue, keys.array, bound, payload, None);
+    }
+    let (fault, mut heard, mut groups) = (zeroed_words(device, 1)?, [0], None);
+    queue.backend().listen(&mut heard, queue.stream(), &mut |mailbox| {
+        let check = radix::Check { fault: fault.address, mailbox };
+        group_on_gpu(device, queue, keys.array, bound, payload, Some(check)).map(|sorted| groups = Some(sorted))
+    })?;
+    keys.verdict(Rule::Below(bound), heard[0] as u32)?;
+    groups.ok_or_else(|| Error::Device("the indices were not sorted".into()))
+}
+
+fn group_on_gpu(
+    device: &Device,
+    queue: &Queue,
+    keys: &RawArray,
+    bound: usize,
+    payload: Option<&RawArray>,
+    check: Option<radix::Check>,
+) -> Result<Groups> {
+    let sorted = radix::sort(device, queue, keys, payload, bound, check)?;
     let offsets = words(device, bound + 1)?;
-    maps::count_below(queue, sorted.keys.address, sorted.keys.dtype, keys.len(), 0, &offsets)?;
+    maps::count_below(queue, sorted.keys.address, sorted.keys.dtype, keys.layout.len(), 0, &offsets)?;
     Ok(Groups { offsets, members: sorted.payload })
 }
 

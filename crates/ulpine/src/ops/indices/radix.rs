@@ -52,8 +52,16 @@ struct Pass {
     bound: usize,
     /// The bits to sort by.
     digit: Range<u32>,
-    /// For keys that are not known to be in range: where to report one that is not, which then counts as 0.
-    fault: Option<u64>,
+    check: Option<Check>,
+}
+
+/// For keys that are not known to be in range: where to report one that is not, which then counts as 0.
+#[derive(Clone, Copy)]
+pub(crate) struct Check {
+    /// A `u32` that starts as 0.
+    pub fault: u64,
+    /// Hears it, in the lower half of a word, as soon as every key has been read.
+    pub mailbox: u64,
 }
 
 fn key_type(bound: usize) -> DType {
@@ -73,13 +81,13 @@ pub(crate) fn sort(
     keys: &RawArray,
     payload: Option<&RawArray>,
     bound: usize,
-    fault: Option<u64>,
+    check: Option<Check>,
 ) -> Result<Dealt> {
     // Narrow digits make long runs, so the passes share the bits evenly.
     let bits = bound.next_power_of_two().ilog2().max(1);
     let passes = bits.div_ceil(DIGIT_BITS);
-    let pass = |i: u32, fault| Pass { bound, digit: i * bits / passes..(i + 1) * bits / passes, fault };
-    let first = deal(device, queue, keys, payload, pass(0, fault))?;
+    let pass = |i: u32, check| Pass { bound, digit: i * bits / passes..(i + 1) * bits / passes, check };
+    let first = deal(device, queue, keys, payload, pass(0, check))?;
     (1..passes).try_fold(first, |last, i| deal(device, queue, &last.keys, Some(&last.payload), pass(i, None)))
 }
 
@@ -95,19 +103,17 @@ fn deal(device: &Device, queue: &Queue, keys: &RawArray, payload: Option<&RawArr
         payload: RawArray::uninit(device, payload.map_or(DType::U32, |payload| payload.dtype), &[len])?,
     };
     // The count also checks a caller's keys and makes a narrow copy, which is less for the deal to read.
-    let narrow = pass.fault.map(|_| RawArray::uninit(device, key_type, &[len])).transpose()?;
+    let Check { fault, mailbox } = pass.check.unwrap_or(Check { fault: 0, mailbox: 0 });
+    let narrow = pass.check.map(|_| RawArray::uninit(device, key_type, &[len])).transpose()?;
     let own = narrow.as_ref().unwrap_or(keys);
     let count = Count { tile, from: keys.dtype, narrow: narrow.as_ref().map(|narrow| narrow.dtype) };
     let deal = Deal { tile, from: own.dtype, key_type, payload: payload.map(|payload| payload.dtype.unsigned()) };
     let (mut counting, mut scanning) = (Args::new(), Args::new());
     counting.value(len as u32).value(pass.digit.start).value(digits);
     let mut dealing = counting.pointer(counts.address).pointer(own.address).clone();
-    counting
-        .pointer(keys.address)
-        .value(keys.layout.strides()[0])
-        .value(pass.bound as u64)
-        .pointer(pass.fault.unwrap_or(0));
+    counting.pointer(keys.address).value(keys.layout.strides()[0]).value(pass.bound as u64).pointer(fault);
     scanning.pointer(counts.address).value(tiles as u32).value(digits).pointer(totals.address);
+    scanning.value(pass.check.is_some()).pointer(fault).pointer(mailbox);
     dealing.pointer(totals.address).pointer(payload.map_or(0, |payload| payload.address));
     dealing.pointer(out.keys.address).pointer(out.payload.address);
     // SAFETY: the counts add up to `len`, so every key is dealt to its own place below `len`.
@@ -239,7 +245,7 @@ impl KernelSpec for Count {
     }
 }
 
-/// Each block replaces one digit's counts with their sums over the earlier tiles.
+/// Each block replaces one digit's counts with their sums over the earlier tiles. One posts what a [`Check`] found.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Scan;
 
@@ -248,7 +254,12 @@ impl KernelSpec for Scan {
         build("radix_scan", target, Block::of(THREADS), || {
             let (counts, tiles) = (pointer_param::<u32>("counts"), param::<u32>("tiles"));
             let (digits, totals) = (param::<u32>("digits"), pointer_param::<u32>("totals"));
+            let posts = param::<bool>("posts");
+            let (fault, mailbox) = (pointer_param::<u32>("fault"), pointer_param::<u64>("mailbox"));
             await_previous_kernel();
+            when(posts & (block_index() | thread_index()).eq(0), || {
+                mailbox.store_vector(&[fault.load().cast::<u64>() | (1 << 32)], Access::Coherent);
+            });
             let tiles = select(block_index().lt(digits), tiles, 0);
             let (counts, each) = (counts.at(block_index() * tiles), tiles.div_ceil(THREADS));
             let (start, sum) = (thread_index() * each, Var::new(0u32));

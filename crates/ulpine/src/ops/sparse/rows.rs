@@ -11,8 +11,8 @@ use crate::array::RawArray;
 use crate::device::Queue;
 use crate::device::library::once_found;
 use crate::ops::copy::copy_raw;
-use crate::ops::indices::{require_no_capture, zeroed_words};
-use crate::{DType, Device, Layout, Result};
+use crate::ops::indices::require_no_capture;
+use crate::{DType, Device, Error, Layout, Result};
 
 /// From this many entries on, ordering the tasks pays within one product.
 const ORDERED_AT_ONCE: usize = 1 << 22;
@@ -22,6 +22,8 @@ pub(crate) struct Rows {
     pub offsets: RawArray,
     /// Which row of the dense operand each entry stands for, unless the terms are [`Terms::Consecutive`].
     pub indices: RawArray,
+    /// A bound on the length of a row.
+    longest: u32,
     /// As they were cut, and in the order that they are run in once they have been used.
     cut: OnceLock<Segments>,
     segments: OnceLock<Segments>,
@@ -79,27 +81,36 @@ pub(crate) fn sum_type(dtype: DType) -> DType {
 impl Rows {
     pub(crate) fn new(offsets: RawArray, indices: RawArray) -> Rows {
         let (cut, segments, tiles, reuse, has_wanted_reuse) = Default::default();
-        Rows { offsets, indices, cut, segments, tiles, reuse, has_wanted_reuse }
+        Rows { offsets, indices, longest: u32::MAX, cut, segments, tiles, reuse, has_wanted_reuse }
     }
 
-    /// Spares the plan, and its wait, if no row has to be cut.
+    /// Spares the plan the levels that no row reaches, or spares the whole plan if no row has to be cut.
     pub(super) fn no_longer_than(self, longest: u32) -> Rows {
-        if longest <= SEGMENT { Rows { segments: Segments::default().into(), ..self } } else { self }
+        let segments = if longest <= SEGMENT { Segments::default().into() } else { OnceLock::new() };
+        Rows { longest, segments, ..self }
     }
 
-    /// Rows for `index_add`, planned at once so that a single wait gives both the plan and the fault word.
-    ///
-    /// `group` gets a zeroed vector whose first word takes the fault, and gives the offsets and the indices.
+    /// Rows for `index_add`, which are planned at once. `group` gives their offsets, and that many `entries`.
     pub(crate) fn planned(
         device: &Device,
-        group: impl FnOnce(&RawArray) -> Result<(RawArray, RawArray)>,
-    ) -> Result<(Rows, u32)> {
-        let report = zeroed_words(device, Segments::REPORT_WORDS)?;
-        let (offsets, indices) = group(&report)?;
+        entries: usize,
+        group: impl FnOnce() -> Result<(RawArray, RawArray)>,
+    ) -> Result<Rows> {
+        // Clearing the lists first keeps that from coming between two kernels, which could then not overlap.
+        let blank = device
+            .queue()
+            .map(|queue| Ok::<_, Error>((queue, Segments::blank(device, entries, entries)?)))
+            .transpose()?;
+        let (offsets, indices) = group()?;
         let rows = Rows::new(offsets, indices);
-        let Some(queue) = device.queue() else { return Ok((rows, crate::ops::indices::elements(&report)[0])) };
-        let (segments, fault) = Segments::plan(device, queue, &rows, &report)?;
-        Ok((Rows { segments: segments.into(), ..rows }, fault))
+        let Some((queue, blank)) = blank else { return Ok(rows) };
+        Ok(Rows { segments: blank.filled(device, queue, &rows)?.into(), ..rows })
+    }
+
+    /// Waits to trim the plan of [`planned`](Self::planned) rows, which pays if they are used again.
+    pub(crate) fn trimmed(mut self, device: &Device) -> Result<Rows> {
+        let counted = self.segments.take().map(|segments| segments.counted(device)).transpose()?;
+        Ok(Rows { segments: counted.map_or_else(OnceLock::new, OnceLock::from), ..self })
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -113,16 +124,16 @@ impl Rows {
     fn cut(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
         let plan = || {
             require_planning_allowed(device)?;
-            Ok(Segments::plan(device, queue, self, &zeroed_words(device, Segments::REPORT_WORDS)?)?.0)
+            Segments::blank(device, self.entries(), self.longest as usize)?.filled(device, queue, self)
         };
         self.segments.get().map_or_else(|| once_found(&self.cut, plan), Ok)
     }
 
     fn ordered(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
-        once_found(&self.segments, || self.cut(device, queue)?.clone().ordered(device, queue, self))
+        once_found(&self.segments, || self.cut(device, queue)?.clone().counted(device)?.ordered(device, queue, self))
     }
 
-    /// Ordering a small matrix's takes longer than a product, so it waits for the second, unless that is being captured.
+    /// Counting and ordering a small matrix's takes longer than a product, so it waits for the second, unless that is being captured.
     pub(super) fn segments(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
         let is_due = self.segments.get().is_none()
             && (self.cut.get().is_some() || self.entries() >= ORDERED_AT_ONCE)

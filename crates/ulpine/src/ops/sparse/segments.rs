@@ -7,9 +7,9 @@ use super::{Rows, SEGMENT};
 use crate::array::RawArray;
 use crate::device::{Args, KernelSpec, Queue};
 use crate::ops::indices::radix::{self, exclusive_scan_in_warp};
-use crate::ops::indices::{self, MAX_BOUND, THREADS, item_index, launch_over, read};
+use crate::ops::indices::{self, MAX_BOUND, THREADS, item_index, launch_over, read, zeroed_words};
 use crate::ops::registry::Listed;
-use crate::{Device, Layout, Result};
+use crate::{Device, Layout, Result, View};
 
 /// `SEGMENT` to this power exceeds the length of any row.
 const LEVELS: usize = 5;
@@ -19,10 +19,15 @@ pub(super) const NO_SLOT: u32 = u32::MAX;
 /// The tasks for the rows that are longer than a segment. Each is four words: start, end, slot and row.
 ///
 /// A task of level 0 sums entries. One of a later level sums the slots that the level before it filled.
+///
+/// Until the host has [counted](Self::counted) the tasks, each list is as long as it could be, and ends in *blanks*
+/// of four zeros. Running those takes less time than waiting for the counts.
 #[derive(Clone, Default)]
 pub(super) struct Segments {
     /// No level is empty.
     pub levels: Vec<RawArray>,
+    /// The number of long rows and then of each level's tasks, while only the device knows them.
+    counts: Option<RawArray>,
     pub long_rows: usize,
     /// The other rows as tasks, sorted by length, where that pays.
     short_rows: Option<RawArray>,
@@ -31,41 +36,52 @@ pub(super) struct Segments {
 }
 
 impl Segments {
-    /// A word for the caller, the number of long rows, and the number of tasks in each level.
-    pub(super) const REPORT_WORDS: usize = 2 + LEVELS;
-
-    /// Plans, waits, and gives the first word of `report`, whose other words must be 0.
-    pub(super) fn plan(device: &Device, queue: &Queue, rows: &Rows, report: &RawArray) -> Result<(Segments, u32)> {
+    /// Blank lists for rows with that many `entries` in all, of which none has more than `longest`.
+    pub(super) fn blank(device: &Device, entries: usize, longest: usize) -> Result<Segments> {
+        /// Those of the counts, padded so that the tasks are aligned.
+        const FIRST_WORDS: usize = (1 + LEVELS).next_multiple_of(4);
+        let span = |level: usize| (SEGMENT as usize).pow(level as u32);
         // A level has a task for each full span of entries, and at most one more for each row that reaches it.
-        let spans = |power: usize| rows.entries() / (SEGMENT as usize).pow(power as u32);
-        let room: [usize; LEVELS] = std::array::from_fn(|level| spans(level + 1) + spans(level.max(1)));
-        let tasks = RawArray::uninit(device, DType::U32, &[room.iter().sum(), 4])?;
-        let first_word = |level: usize| 4 * room[..level].iter().sum::<usize>() as i64;
-
-        let mut args = Args::new();
-        args.pointer(read(&rows.offsets, device)?).value(rows.count() as u32).pointer(report.address_of(1));
-        (0..LEVELS).for_each(|level| _ = args.pointer(tasks.address_of(first_word(level))));
-        // SAFETY: the offsets were checked, and each level has room for its tasks.
-        unsafe { launch_over(queue, &Cut, rows.count(), &args) }?;
-
-        let report = indices::download(report)?;
-        let counts = report[2..].iter().take_while(|count| **count > 0).enumerate();
-        let level = |(level, count): (usize, &u32)| {
-            Ok(tasks.rearranged(Layout::row_major(&[*count as usize, 4])?, first_word(level)))
+        let reached = (0..LEVELS).take_while(|level| longest.min(entries) > span((*level).max(1)));
+        let room = Vec::from_iter(reached.map(|level| entries / span(level + 1) + entries / span(level.max(1))));
+        if room.is_empty() {
+            return Ok(Segments::default());
+        }
+        let words = zeroed_words(device, FIRST_WORDS + 4 * room.iter().sum::<usize>())?;
+        let level = |level: usize| {
+            let first_word = FIRST_WORDS + 4 * room[..level].iter().sum::<usize>();
+            Ok(words.rearranged(Layout::row_major(&[room[level], 4])?, first_word as i64))
         };
-        let (levels, long_rows) = (counts.map(level).collect::<Result<_>>()?, report[1] as usize);
-        Ok((
-            Segments {
-                levels,
-                long_rows,
-                short_rows: None,
-                bytes: if long_rows > 0 { 4 * tasks.layout.len() } else { 0 },
-            },
-            report[0],
-        ))
+        Ok(Segments {
+            levels: (0..room.len()).map(level).collect::<Result<_>>()?,
+            counts: Some(words.rearranged(Layout::row_major(&[1 + room.len()])?, 0)),
+            bytes: 4 * words.layout.len(),
+            ..Segments::default()
+        })
     }
 
-    /// Puts the tasks in the order that suits products with a matrix.
+    /// Lists the tasks of the `rows` that these [`blank`](Self::blank) lists were made for.
+    pub(super) fn filled(self, device: &Device, queue: &Queue, rows: &Rows) -> Result<Segments> {
+        let Some(counts) = &self.counts else { return Ok(self) };
+        let mut args = Args::new();
+        args.pointer(read(&rows.offsets, device)?).value(rows.count() as u32).pointer(counts.address);
+        (0..LEVELS).for_each(|level| _ = args.pointer(self.levels.get(level).map_or(0, |tasks| tasks.address)));
+        // SAFETY: the offsets were checked, and each level that a row reaches has room for its tasks.
+        unsafe { launch_over(queue, &Cut, rows.count(), &args) }.map(|()| self)
+    }
+
+    /// Waits for the counts, and drops the blanks.
+    pub(super) fn counted(self, device: &Device) -> Result<Segments> {
+        let Some(counts) = &self.counts else { return Ok(self) };
+        let counts = View::<u32>::wrap(counts.clone()).on(device)?.to_vec()?;
+        let levels = self.levels.iter().zip(&counts[1..]).take_while(|(_, count)| **count > 0);
+        let levels = levels.map(|(tasks, count)| Ok(tasks.rearranged(Layout::row_major(&[*count as usize, 4])?, 0)));
+        let long_rows = counts[0] as usize;
+        let bytes = if long_rows > 0 { self.bytes } else { 0 };
+        Ok(Segments { levels: levels.collect::<Result<_>>()?, long_rows, bytes, ..Segments::default() })
+    }
+
+    /// Puts [`counted`](Self::counted) tasks in the order that suits products with a matrix.
     pub(super) fn ordered(mut self, device: &Device, queue: &Queue, rows: &Rows) -> Result<Segments> {
         // Tasks that all run at once have no order to speak of.
         if self.over_entries(rows).all(|tasks| tasks.spare_room(queue, 8) > 0) {
@@ -136,6 +152,7 @@ impl KernelSpec for Cut {
             let (offsets, rows) = (pointer_param::<u32>("offsets"), param::<u32>("rows"));
             let counts = pointer_param::<u32>("counts");
             let levels = [(); LEVELS].map(|()| pointer_param::<u32>("tasks"));
+            await_previous_kernel();
             let (row, lane) = (item_index(), lane_index());
             let [mut start, end] = [row, row + 1].map(|at| offsets.at(at.min(rows)).load());
             let mut terms = select((end - start).gt(SEGMENT), end - start, 0);

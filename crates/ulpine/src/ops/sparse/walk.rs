@@ -163,7 +163,8 @@ impl Walk {
                 || set(&[offsets.at(at).load(), offsets.at(at).plus(1).load(), constant(NO_SLOT), at]),
             );
             let [start, end, slot, row] = words.map(Var::get);
-            let exists = index.lt(count) & (end - start).le(SEGMENT);
+            let is_blank = end.eq(0) & slot.ne(NO_SLOT);
+            let exists = index.lt(count) & (end - start).le(SEGMENT) & !is_blank;
             Task { start, terms: select(exists, end - start, 0), row, exists, slot }
         }
     }
