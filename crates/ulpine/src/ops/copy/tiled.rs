@@ -63,7 +63,7 @@ impl Tiled {
         let fewest = candidates.clone().map(shape).map(tiles).min()?;
         let full_enough = candidates.filter(|&width| 2 * tiles(shape(width)) <= 3 * fewest);
         let tile = shape(full_enough.min_by_key(|width| width.ilog2().abs_diff(preferred.ilog2()))?);
-        if tiles(tile) * area as usize > 8 * inner.size * across.size {
+        if tiles(tile) * area as usize > 4 * inner.size * across.size {
             return None;
         }
 
