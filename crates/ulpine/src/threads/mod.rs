@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use pool::Pool;
+pub(crate) use pool::poll;
 use smallvec::SmallVec;
 
 use crate::{Error, Result};

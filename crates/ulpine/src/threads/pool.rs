@@ -49,7 +49,7 @@ pub(super) struct Pool {
 }
 
 /// Whether `is_ready` came true within `limit`, with a `pause` between tries.
-fn poll(limit: Duration, mut pause: impl FnMut(), is_ready: impl Fn() -> bool) -> bool {
+pub(crate) fn poll(limit: Duration, mut pause: impl FnMut(), is_ready: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !is_ready() {
         if start.elapsed() > limit {

@@ -2,12 +2,13 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{hint, ptr, slice};
 
 use super::api::{Api, HOST_MAPPED};
 use crate::Result;
 use crate::device::gpu::{MAILBOX_WORDS, RawStream};
+use crate::threads::poll;
 
 /// After this the driver does the waiting, since it notices a fault and follows the process's choice of how to wait.
 const PATIENCE: Duration = Duration::from_millis(2);
@@ -49,17 +50,8 @@ impl Mailboxes {
         let mailbox = spare.map_or_else(|| Mailbox::new(api), Ok)?;
         let words = &mailbox.words[..heard.len()];
         let sent = send(mailbox.address);
-        let start = Instant::now();
-        let arrives = |word: &AtomicU64| {
-            while word.load(Ordering::Relaxed) == 0 {
-                if start.elapsed() > PATIENCE {
-                    return false;
-                }
-                hint::spin_loop();
-            }
-            true
-        };
-        if sent.is_err() || !words.iter().all(arrives) {
+        let have_arrived = || words.iter().all(|word| word.load(Ordering::Relaxed) != 0);
+        if sent.is_err() || !poll(PATIENCE, hint::spin_loop, have_arrived) {
             // SAFETY: the stream is live. If this fails the mailbox is given up, since a kernel may still write to it.
             unsafe { api.await_stream(stream) }?;
         }

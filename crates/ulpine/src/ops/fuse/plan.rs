@@ -418,7 +418,7 @@ impl Planner<'_> {
                 let count = draft.scalar(Scalar::Count(count), DType::U64);
                 draft.builder.mean(x, count)
             }
-            Reduction::ArgMin | Reduction::ArgMax if self.on_cpu && count == 1 => draft.builder.constant(DType::I64, 0),
+            Reduction::ArgMin | Reduction::ArgMax if count == 1 => draft.builder.constant(DType::I64, 0),
             // Locating takes several axes in row-major order, which would change the bits of a sum beside it.
             Reduction::ArgMin | Reduction::ArgMax if self.on_cpu && (along.count_ones() == 1 || !self.has_sums()) => {
                 draft.builder.located_extreme(x, reduction == Reduction::ArgMax)
