@@ -7,14 +7,15 @@ use super::runs::Run;
 use crate::support::{Placed, Placement, Real};
 use crate::{Checked, Context, Stop, Suite};
 
-/// Enough outputs for a thread to take several, and few enough for two launches. Each K ends in a part of a run.
-const SIZES: [Size; 2] = [[1, 2048, 523], [2, 8, 20003]];
+/// Enough outputs for a thread to take several, few enough for two launches, and enough strands for a thread to take
+/// several. Each K ends in a part of a run.
+const SIZES: [Size; 3] = [[1, 2048, 523], [2, 8, 20003], [1, 65537, 75]];
 
 pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Vectors/float32", labelled(SIZES), in_each_layout::<f32>);
     suite.cases("Vectors/float64", labelled(SIZES), in_each_layout::<f64>);
     suite.cases("Vectors/bfloat16", labelled(SIZES), in_each_layout::<bf16>);
-    suite.cases("Vectors/extremes", labelled([[6, 40, 300], [6, 4, 20003]]), extremes);
+    suite.cases("Vectors/extremes", labelled([[6, 40, 300], [6, 4, 20003], [6, 5501, 300]]), extremes);
 }
 
 fn in_each_layout<T: Real>(context: &Context, &size: &Size) -> Checked {

@@ -16,7 +16,7 @@ use super::patches::SIDE;
 use super::plan::Plan;
 use super::request::Request;
 use super::tiling::{Engine, TensorShape};
-use super::vectors;
+use super::vectors::Spread;
 use crate::device::Queue;
 use crate::{DType, Target};
 
@@ -66,7 +66,7 @@ impl Machine {
 
     pub(super) fn nanoseconds(&self, plan: &Plan, request: &Request) -> u64 {
         const MERGE_START: f64 = 1500.0;
-        const MERGE_RATE: f64 = 1700.0;
+        const MERGE_RATE: f64 = 2400.0;
         /// By a thread to each output, and by a warp.
         const EACH_LAYER: [f64; 2] = [18.0, 5.5];
         let layers = plan.layers(request.extent.k);
@@ -192,8 +192,6 @@ impl Machine {
         const EACH_STEP: f64 = 58.0;
         const EACH_ROUND: f64 = 200.0;
         const EACH_OUTPUT: f64 = 0.2;
-        /// More for each that is stored down a column, since the product was transposed.
-        const EACH_TURNED: f64 = 0.34;
         const STREAMING: f64 = 0.8;
         let DoublesShape { tile: [rows, columns], warps } = shape;
         let (k, outputs, depth) = (request.extent.k, f64::from(rows * columns), f64::from(warps.depth));
@@ -205,36 +203,37 @@ impl Machine {
         let losses = f64::from(has_totals) * TOTALS + f64::from(blocks == 1.0 && warps.resident > 1) * ALONE;
         let multiply = outputs * depth / (RATE_WITHOUT_GAIN * self.gains()[1]) * (1.0 + losses);
         let step = overlapped(multiply, f64::from(rows + columns) * depth * EACH_STAGED);
-        let Extent { m, n, .. } = request.extent;
-        let finish = outputs * (EACH_OUTPUT + f64::from(shape.is_thin() && (5..m).contains(&n)) * EACH_TURNED);
-        let busy = overlapped(blocks * (steps * step + finish), rounds * steps * WAIT);
+        let busy = overlapped(blocks * (steps * step + outputs * EACH_OUTPUT), rounds * steps * WAIT);
         overlapped(busy + rounds * (EACH_ROUND + steps * EACH_STEP), STREAMING * streaming(request, 8.0))
     }
 
     fn vectors(&self, strands: u32, request: &Request) -> f64 {
-        const START: f64 = 1200.0;
-        const SECOND_LAUNCH: f64 = 2600.0;
-        /// On one multiprocessor: each byte of each output's line, each value of it that is read alone, and each strand.
-        const EACH_BYTE: f64 = 0.015;
-        const EACH_NARROW: f64 = 0.083;
-        const EACH_STRAND: f64 = 0.85;
-        const STREAMING: f64 = 0.76;
+        const START: f64 = 690.0;
+        const SECOND_LAUNCH: f64 = 1900.0;
+        /// On one multiprocessor: each byte of each output's line, each value of it that is read alone, and each block.
+        const EACH_BYTE: f64 = 0.014;
+        const EACH_NARROW: f64 = 0.063;
+        const EACH_BLOCK: f64 = 490.0;
+        /// Each cache line that a warp's read meets, where threads read across K, or a strided vector along it.
+        const EACH_LINE: [f64; 2] = [0.32, 0.087];
+        const STREAMING: f64 = 0.81;
         /// What each further row costs when the matrix does not stay in the cache.
-        const EACH_PASS: f64 = 0.28;
+        const EACH_PASS: f64 = 0.3;
         let (Extent { m, n, k, .. }, size) = (request.extent, request.dtype.size() as f64);
-        let (side, outputs) = (usize::from(n >= m), request.extent.outputs() as f64);
-        let (across, run) = (request.strided[side], vectors::run_len(request.dtype) as f64);
-        let is_large = vectors::is_large(request.dtype, request.extent.outputs(), strands);
-        let is_wide = request.looks_aligned(side) && (!across || is_large);
-        let each = k as f64 * (size * EACH_BYTE + f64::from(!is_wide) * EACH_NARROW);
-        let threads = outputs * f64::from(strands) / if across && is_wide { run } else { 1.0 };
-        let running = (threads / f64::from(vectors::THREADS)).ceil().min(self.multiprocessors);
-        let busy = outputs * (each + f64::from(strands) * EACH_STRAND) / running;
-        let passes = 1.0 + (m.min(n) as f64 - 1.0) * EACH_PASS * f64::from(m.max(n) as f64 * k as f64 * size > 8e6);
-        let launches_twice = strands > vectors::THREADS / if across { 4 } else { 1 };
+        let (side, extent) = (usize::from(n >= m), Extent { m: m.min(n), n: m.max(n), ..request.extent });
+        let aligned = [1 - side, side].map(|side| request.looks_aligned(side));
+        let spread = Spread::new(request.dtype, extent, strands, !request.strided[side], aligned);
+        let (values, blocks) = (extent.outputs() as f64 * k as f64, spread.blocks() as f64);
+        let lines = match spread.neighbours(request.dtype) {
+            Some(neighbours) => EACH_LINE[0] / f64::from(neighbours),
+            None => f64::from(request.strided[1 - side]) * EACH_LINE[1] * (extent.m as f64 * size / 32.0).min(1.0),
+        };
+        let each = size * EACH_BYTE + f64::from(!spread.is_wide()) * EACH_NARROW + lines;
+        let work = values * each + blocks * EACH_BLOCK;
+        let passes = 1.0 + (extent.m as f64 - 1.0) * EACH_PASS * f64::from(extent.n as f64 * k as f64 * size > 8e6);
         START
-            + f64::from(launches_twice) * SECOND_LAUNCH
-            + overlapped(busy, STREAMING * passes * streaming(request, size))
+            + f64::from(spread.layers().is_some()) * SECOND_LAUNCH
+            + overlapped(work / blocks.min(self.multiprocessors), STREAMING * passes * streaming(request, size))
     }
 
     /// Whether 16-bit operands that are `unmapped` are better gathered than packed.
@@ -266,7 +265,7 @@ impl Machine {
         const EACH_GATHERED: f64 = 3.8;
         let (Extent { batch, m, n, k }, [rows, columns]) = (request.extent, shape.tile.map(f64::from));
         let packed = [(0, m), (1, n)].map(|(side, lines)| f64::from(unmapped[side]) * tiles(lines, GROUP));
-        let packed = (packed[0] + packed[1]) * f64::from(GROUP) * batch as f64 * k as f64;
+        let packed = (packed[0] + packed[1]) * f64::from(GROUP * STEP) * batch as f64 * tiles(k, STEP);
         let multiply = rows * (columns + WIDENING) * f64::from(STEP) / RATE;
         let step = overlapped(overlapped(multiply, (rows + columns) * EACH_LINE), EACH_STEP);
         let whole = (m as f64 / rows).floor() * (n as f64 / columns).floor() / shape.tiles(1, m, n) as f64;

@@ -37,6 +37,15 @@ impl EpilogueSpec {
     }
 }
 
+impl Product {
+    /// The product as a kernel should store it, and whether that is its transpose. One that was transposed to suit a
+    /// thin tile is turned back, so that neighbouring threads store neighbours.
+    pub(super) fn for_epilogue(self, tile_is_thin: bool) -> (Product, bool) {
+        let turns = tile_is_thin && self.m > 1 && !self.c.runs_along_rows();
+        (if turns { self.transposed() } else { self }, turns)
+    }
+}
+
 /// The sums that one thread holds: a grid of outputs at constant offsets from a corner.
 pub(super) struct Fragment {
     pub batch: Val<u32>,

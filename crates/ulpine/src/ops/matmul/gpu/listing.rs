@@ -54,6 +54,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
                 guarded: dtype == DType::F32,
                 scaled: true,
                 by_warps: dtype == DType::F64,
+                rows: if dtype == DType::F64 { 1 } else { 4 },
                 refined: false,
                 epilogue,
             },
@@ -83,12 +84,18 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
 
     kernels.push(Listed::new(
         "matmul-refined-merge",
-        Merge { guarded: false, scaled: false, by_warps: true, refined: true, epilogue },
+        Merge { guarded: false, scaled: false, by_warps: true, rows: 1, refined: true, epilogue },
         target,
     ));
 
-    let unscaled =
-        Merge { guarded: true, scaled: false, by_warps: false, refined: false, epilogue: turn(0, DType::F32).1 };
+    let unscaled = Merge {
+        guarded: true,
+        scaled: false,
+        by_warps: false,
+        rows: 1,
+        refined: false,
+        epilogue: turn(0, DType::F32).1,
+    };
     kernels.push(Listed::new("matmul-direct-merge", unscaled, target));
 
     let encodings =
@@ -96,7 +103,7 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
     for (name, encoding, every) in encodings {
         kernels.push(Listed::new(
             format!("matmul-pack-{name}"),
-            Pack { encoding, threads: if every == 1 { 256 } else { 128 } },
+            Pack { encoding, threads: if every == 6 { 128 } else { 256 }, held: if every == 3 { 8 } else { 4 } },
             target,
         ));
         for (i, shape) in
@@ -118,7 +125,8 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
     }
     for (i, shape) in DOUBLES_SHAPES.into_iter().filter(|shape| shape.suits(target, false)).enumerate() {
         let ((along_k, epilogue), many_segments) = (turn(i, DType::F64), i % 3 == 1 && shape.suits(target, true));
-        let kernel = Doubles { shape, along_k, paired: [true, i % 2 == 0], many_segments, epilogue };
+        let kernel =
+            Doubles { shape, along_k, paired: [true, i % 2 == 0], many_segments, turned: shape.is_thin(), epilogue };
         kernels.push(Listed::new(format!("matmul-doubles-{shape}"), kernel, target));
     }
     let along = |along_k, wide| Source::Operands { along_k, wide: [wide; 2] };
@@ -133,7 +141,14 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
     .into_iter()
     .enumerate()
     {
-        let kernel = Vectors { dtype, source, finishes: true, streams: i % 2 == 1, epilogue: turn(i, dtype).1 };
+        let kernel = Vectors {
+            dtype,
+            source,
+            strands_each: if source == along(false, false) { 2 } else { 1 },
+            finishes: true,
+            streams: i % 2 == 1,
+            epilogue: turn(i, dtype).1,
+        };
         kernels.push(Listed::new(format!("matmul-vectors-{name}-{dtype}"), kernel, target));
     }
     for (i, tile) in DIRECT_TILES.into_iter().cycle().take(if target.warpgroup_mma { 5 } else { 0 }).enumerate() {

@@ -15,8 +15,6 @@ use crate::device::{Args, Grid, KernelSpec, Queue};
 use crate::ops::divisor::Divisor;
 use crate::{Precision, Result};
 
-/// A thread holds this many *octets*: the 8 values that make a line's part of a core.
-const HELD: u32 = 8;
 const PRECISIONS: [Precision; 2] = [Precision::Fp32, Precision::Tf32];
 
 /// One operand to pack.
@@ -39,14 +37,17 @@ impl Job {
         if self.from.runs_along_rows() { 2 } else { 32 }
     }
 
-    /// The most lines that a team of this many `threads` can hold whole. Half cache lines beat reading twice.
-    fn lines_per_team(&self, threads: u32) -> u32 {
-        let whole = (threads * HELD / self.octets()).min(GROUP);
-        if whole >= self.least_lines().min(16) { 1 << whole.ilog2() } else { self.least_lines() }
+    /// Whether a team with `room` for that many octets can hold enough lines whole. Half cache lines beat reading twice.
+    fn fits(&self, room: u32) -> bool {
+        room / self.octets() >= self.least_lines().min(16)
     }
 
-    fn threads_wanted(&self) -> u32 {
-        (self.octets() * self.least_lines()).div_ceil(HELD)
+    fn lines_per_team(&self, room: u32) -> u32 {
+        if self.fits(room) { 1 << (room / self.octets()).min(GROUP).ilog2() } else { self.least_lines() }
+    }
+
+    fn room_wanted(&self) -> u32 {
+        self.octets() * self.least_lines()
     }
 }
 
@@ -55,23 +56,33 @@ pub(super) struct Pack {
     pub encoding: Encoding,
     /// Small blocks overlap one another's reads and writes better, where they can hold whole lines.
     pub threads: u32,
+    /// Each thread's *octets*: the 8 values that make a line's part of a core. With fewer, twice the threads fit.
+    pub held: u32,
 }
 
 impl Pack {
+    /// The octets that a block holds.
+    fn room(&self) -> u32 {
+        self.threads * self.held
+    }
+
     /// Packs one operand or two, and clears the `u64` at `counter`.
     ///
     /// # Safety
     /// The jobs' matrices and the counter are valid on `queue`.
     pub(super) unsafe fn launch(queue: &Queue, jobs: &[Job], k: usize, counter: u64) -> Result<()> {
-        let wanted = jobs.iter().map(Job::threads_wanted).max().unwrap_or(1);
-        let kernel = Pack { encoding: jobs[0].to.encoding, threads: if wanted <= 128 { 128 } else { 256 } };
-        let cluster = wanted.div_ceil(kernel.threads).min(queue.target().cluster_blocks);
+        let wanted = jobs.iter().map(Job::room_wanted).max().unwrap_or(1);
+        let most_blocks = queue.target().cluster_blocks;
+        let light = Pack { encoding: jobs[0].to.encoding, threads: if wanted <= 256 { 128 } else { 256 }, held: 4 };
+        let fits = jobs.iter().all(|job| job.fits(most_blocks * light.room()));
+        let kernel = if fits { light } else { Pack { held: 8, ..light } };
+        let cluster = wanted.div_ceil(kernel.room()).min(most_blocks);
         let (mut args, mut clusters) = (Args::new(), [0; 2]);
         for (job, clusters) in [&jobs[0], &jobs[jobs.len() - 1]].into_iter().zip(&mut clusters) {
-            let team = if job.threads_wanted() <= kernel.threads { 1 } else { cluster };
-            let teams = job.to.matrices * job.to.groups * (GROUP / job.lines_per_team(team * kernel.threads)) as usize;
+            let team = if job.room_wanted() <= kernel.room() { 1 } else { cluster };
+            let teams = job.to.matrices * job.to.groups * (GROUP / job.lines_per_team(team * kernel.room())) as usize;
             *clusters = teams.div_ceil((cluster / team) as usize);
-            JobParam::push(job, [team, kernel.threads], k, &mut args);
+            JobParam::push(job, [team, kernel.room()], k, &mut args);
         }
         args.value(k as u32).value(clusters[0] as u32 * cluster).pointer(counter);
         PRECISIONS.iter().for_each(|precision| _ = args.value(weight_of_faint(queue.target(), *precision, k)));
@@ -122,16 +133,16 @@ impl JobParam {
         }
     }
 
-    fn push(job: &Job, [team_blocks, in_block]: [u32; 2], k: usize, args: &mut Args) {
-        let (threads, padded_lines) = (team_blocks * in_block, job.to.groups * GROUP as usize);
-        let (dtype, lines) = (job.to.encoding.source(), job.lines_per_team(threads));
+    fn push(job: &Job, [team_blocks, block_room]: [u32; 2], k: usize, args: &mut Args) {
+        let (room, padded_lines) = (team_blocks * block_room, job.to.groups * GROUP as usize);
+        let (dtype, lines) = (job.to.encoding.source(), job.lines_per_team(room));
         let in_vectors =
             job.from.has_aligned_rows(dtype, read_width(dtype)) && k.is_multiple_of(read_width(dtype) as usize);
         let neighbours = if job.from.runs_along_rows() { lines.min(CORE) } else { lines };
         MatricesParam::push(&job.from, args);
         Divisor::push(padded_lines, args.value(job.lines as u32));
         Divisor::push(team_blocks as usize, args.value((job.to.matrices * padded_lines) as u32));
-        args.value(job.octets().div_ceil(threads / lines * HELD))
+        args.value(job.octets().div_ceil(room / lines))
             .value(in_vectors)
             .value(lines.ilog2())
             .value(neighbours.ilog2());
@@ -180,7 +191,7 @@ struct Share {
 }
 
 impl Share {
-    fn new(job: JobParam, threads: u32, block: Val<u32>, k: Val<u32>) -> Share {
+    fn new(job: JobParam, &Pack { threads, held, .. }: &Pack, block: Val<u32>, k: Val<u32>) -> Share {
         let [team, rank] = job.team_blocks.divide(block);
         return_if((team << job.team_bits).ge(job.all_lines));
         let low_bits = |value: Val<u32>, bits: Val<u32>| value & ((constant(1u32) << bits) - 1);
@@ -203,14 +214,14 @@ impl Share {
             first_octet: (rank << slot_bits) + low_bits(beyond_neighbours, slot_bits),
             octet_stride: job.team_blocks.value << slot_bits,
             octets: steps * (STEP / CORE),
-            held: (0..HELD * CORE).map(|_| Var::new(zero)).collect(),
+            held: (0..held * CORE).map(|_| Var::new(zero)).collect(),
             job,
         }
     }
 
     /// Each held octet's number in the line, and its values.
     fn octets_of(&self, round: Val<u32>) -> impl Iterator<Item = (Val<u32>, &[Var<Untyped>])> {
-        let first = self.first_octet + round * HELD * self.octet_stride;
+        let first = self.first_octet + round * (self.held.len() as u32 / CORE) * self.octet_stride;
         (0..).zip(self.held.chunks(CORE as usize)).map(move |(i, held)| (first + self.octet_stride * i, held))
     }
 
@@ -343,7 +354,7 @@ impl Share {
 
 impl KernelSpec for Pack {
     fn build(&self, target: &'static Target) -> Result<Kernel, BuildError> {
-        build("matmul_pack", target, Block::of(self.threads).resident(512 / self.threads), || {
+        build("matmul_pack", target, Block::of(self.threads).resident(4096 / self.room()), || {
             let [a, b] = [(); 2].map(|()| JobParam::declare(self.encoding.source()));
             let (k, a_blocks, counter) = (param::<u32>("k"), param::<u32>("a_blocks"), pointer_param::<u64>("counter"));
             let weights = PRECISIONS.map(|_| param::<f32>("weight_of_faint"));
@@ -354,7 +365,7 @@ impl KernelSpec for Pack {
             let is_a = block_index().lt(a_blocks);
             let share = Share::new(
                 JobParam::either(is_a, &a, &b),
-                self.threads,
+                self,
                 select(is_a, block_index(), block_index() - a_blocks),
                 k,
             );

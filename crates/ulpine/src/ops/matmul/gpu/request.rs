@@ -131,21 +131,24 @@ impl Request {
         plans
     }
 
-    /// The order whose best plans are fastest, for A·Bᵀ and for the layout with K outermost.
+    /// The order whose best plans are fastest, for A·Bᵀ, A·B and Aᵀ·B together.
     ///
     /// It is judged for the target's usual card, so that all its cards, and the simulator, give the same bits.
     fn best_order(&self, plans: &[Plan], target: &'static Target) -> Option<Order> {
         let (usual, Extent { m, n, .. }) = (Machine::new(target, target.multiprocessors), self.extent);
-        let layouts = [[false; 2], [m > 1, n > 1]].map(|strided| Request { strided, ..*self });
-        let mut orders = Vec::<(Order, [u64; 2])>::new();
+        let layouts = [[false; 2], [false, n > 1], [m > 1, n > 1]].map(|strided| Request { strided, ..*self });
+        let mut orders = Vec::<(Order, [u64; 3])>::new();
         for plan in plans.iter().filter(|plan| !plan.is_spare(target)) {
             let times = layouts.map(|request| usual.nanoseconds(plan, &request));
             match orders.iter_mut().find(|(order, _)| *order == plan.order()) {
-                Some((_, best)) => *best = [0, 1].map(|i| best[i].min(times[i])),
+                Some((_, best)) => *best = [0, 1, 2].map(|i| best[i].min(times[i])),
                 None => orders.push((plan.order(), times)),
             }
         }
-        orders.into_iter().min_by_key(|(_, times)| times[0].saturating_add(times[1])).map(|(order, _)| order)
+        orders
+            .into_iter()
+            .min_by_key(|(_, times)| times.iter().copied().fold(0, u64::saturating_add))
+            .map(|(order, _)| order)
     }
 
     /// The plans that the policy allows on a card with `multiprocessors`, the one expected to be fastest first.

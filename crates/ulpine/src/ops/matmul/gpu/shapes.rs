@@ -17,7 +17,7 @@ const fn fma(tile: [u32; 2], each: [u32; 2], depth: u32, resident: u32) -> FmaSh
 }
 
 /// Large tiles reuse the most. Small ones fill the card sooner, and take deep steps to hide memory's latency.
-pub(super) const FMA_SHAPES: [FmaShape; 9] = [
+pub(super) const FMA_SHAPES: [FmaShape; 11] = [
     fma([128, 128], [8, 16], 8, 2),
     fma([256, 64], [16, 8], 8, 2),
     fma([128, 64], [8, 8], 16, 3),
@@ -27,6 +27,8 @@ pub(super) const FMA_SHAPES: [FmaShape; 9] = [
     fma([16, 16], [1, 2], 64, 3),
     fma([16, 128], [4, 4], 32, 3),
     fma([4, 64], [1, 2], 64, 4),
+    fma([32, 32], [4, 4], 16, 10),
+    fma([32, 16], [4, 2], 32, 8),
 ];
 
 const fn hopper(tile: [u32; 2], resident: u32) -> TensorShape {
@@ -62,7 +64,7 @@ pub(super) const TENSOR_SHAPES: [TensorShape; 15] = [
 /// Wider ones would leave the loaders too few registers for a whole step.
 pub(super) const DIRECT_TILES: [[u32; 2]; 3] = [[64, 128], [128, 64], [64, 64]];
 
-pub(super) const DOUBLES_SHAPES: [DoublesShape; 9] = [
+pub(super) const DOUBLES_SHAPES: [DoublesShape; 10] = [
     doubles([128, 128], [2, 4], 16, 1),
     doubles([128, 128], [2, 4], 8, 1),
     doubles([128, 64], [4, 2], 16, 1),
@@ -72,6 +74,7 @@ pub(super) const DOUBLES_SHAPES: [DoublesShape; 9] = [
     doubles([32, 64], [2, 2], 16, 4),
     doubles([32, 32], [2, 2], 16, 5),
     doubles([16, 64], [1, 4], 16, 5),
+    doubles([16, 16], [1, 1], 16, 10),
 ];
 
 impl FmaShape {

@@ -4,7 +4,8 @@
 //! *strands*, whose number is a power of two and follows from the shapes. Each strand adds its runs in order, and the
 //! strands are added as a binary tree. In float32 that is within 22 + K/64 units of 2^-24·S.
 //!
-//! A thread has one strand of one output, or of 16 bytes of neighbouring outputs if it reads them together.
+//! A thread has one strand of one output, or of 16 bytes of neighbouring outputs if it reads them together. Where
+//! strands are short and many, it has several neighbouring ones, and adds the bottom of the tree itself.
 //! Where a block cannot hold all of an output's strands, a second launch adds the top of the tree.
 
 use ulpine_kernel::prelude::*;
@@ -17,8 +18,9 @@ use super::params::{Operands, float, sum_type};
 use super::refined;
 use crate::Result;
 use crate::device::{Args, Grid, KernelSpec, Queue};
+use crate::ops::divisor::Divisor;
 
-pub(super) const THREADS: u32 = 512;
+const THREADS: u32 = 512;
 /// Enough to keep a card's memory busy.
 const THREADS_IN_ALL: usize = 1 << 16;
 /// With fewer, a strand's additions would outgrow the promise of `fp32`.
@@ -28,13 +30,8 @@ const MOST_STRANDS: usize = (THREADS * THREADS) as usize;
 /// 2^80. Smaller products cannot make a sum overflow, in any order.
 const HARMLESS: f32 = (1u128 << 80) as f32;
 
-pub(super) fn run_len(dtype: DType) -> usize {
+fn run_len(dtype: DType) -> usize {
     16 / dtype.size()
-}
-
-/// Whether threads may take several outputs each. On a small product, that would leave most of the card idle.
-pub(super) fn is_large(dtype: DType, outputs: usize, strands: u32) -> bool {
-    outputs.saturating_mul(strands as usize) >= THREADS_IN_ALL / 4 * run_len(dtype)
 }
 
 /// The strands of each output.
@@ -56,18 +53,6 @@ pub(super) enum Source {
 }
 
 impl Source {
-    fn of(product: &Product, strands: u32) -> Source {
-        let Product { dtype, batch, a, b, m, n, .. } = *product;
-        let (along_k, run) = (b.transposed().runs_along_rows(), run_len(dtype));
-        let is_wide = |rows: Matrices| rows.has_aligned_rows(dtype, run as u32);
-        let is_large = is_large(dtype, batch * m * n, strands);
-        let wide = [
-            is_wide(a),
-            if along_k { is_wide(b.transposed()) } else { is_large && is_wide(b) && n.is_multiple_of(run) },
-        ];
-        Source::Operands { along_k, wide }
-    }
-
     /// Whether neighbouring threads take neighbouring outputs, and not neighbouring strands.
     fn goes_across(self) -> bool {
         matches!(self, Source::Operands { along_k: false, .. })
@@ -77,62 +62,113 @@ impl Source {
     fn columns(self, dtype: DType) -> u32 {
         if matches!(self, Source::Operands { along_k: false, wide: [_, true] }) { run_len(dtype) as u32 } else { 1 }
     }
+
+    /// The runs that a thread has in flight: as many as 40 registers hold, and a power of two.
+    fn runs_at_once(self, dtype: DType) -> u32 {
+        let Source::Operands { wide, .. } = self else { return 1 };
+        let [vector, matrix] = wide.map(|wide| if wide { 4 } else { run_len(dtype).max(4) as u32 });
+        1 << (40 / (vector + self.columns(dtype) * matrix)).clamp(1, 4).ilog2()
+    }
 }
 
-/// How one call's strands are spread over blocks.
+/// How one call's strands are spread over threads and blocks.
 #[derive(Clone, Copy)]
 pub(super) struct Spread {
     source: Source,
-    strands: u32,
-    /// The strands of one output that share a block.
+    strands_each: u32,
+    /// Those of all the products.
+    units: usize,
+    /// The threads that share a unit, and those of them that share a block.
+    sharers: u32,
     in_block: u32,
 }
 
 impl Spread {
     pub(super) fn of(product: &Product, strands: u32) -> Spread {
-        let source = Source::of(product, strands);
-        let columns = source.columns(product.dtype) as usize;
-        let units_in =
-            |bytes: usize| (bytes / product.dtype.size()).min(product.n.next_power_of_two()).div_ceil(columns) as u32;
+        let Product { dtype, batch, a, b, m, n, k, .. } = *product;
+        let along_k = b.transposed().runs_along_rows();
+        let aligned = [a, if along_k { b.transposed() } else { b }]
+            .map(|rows: Matrices| rows.has_aligned_rows(dtype, run_len(dtype) as u32));
+        Spread::new(dtype, Extent { batch, m, n, k }, strands, along_k, aligned)
+    }
+
+    /// For a matrix that is B. The vector and the matrix are `aligned` if their rows in memory start at 16 bytes.
+    pub(super) fn new(dtype: DType, extent: Extent, strands: u32, along_k: bool, aligned: [bool; 2]) -> Spread {
+        let (Extent { batch, m, n, k }, run) = (extent, run_len(dtype));
+        // On a small product, several outputs to a thread would leave most of the card idle.
+        let all_strands = extent.outputs().saturating_mul(strands as usize);
+        let has_units = all_strands >= THREADS_IN_ALL / 4 * run && n.is_multiple_of(run);
+        let source = Source::Operands { along_k, wide: [aligned[0], aligned[1] && (along_k || has_units)] };
+        let (columns, at_once) = (source.columns(dtype) as usize, source.runs_at_once(dtype).min(strands));
+        // Starting and finishing a thread takes more instructions than a short strand does.
+        let has_spare_threads = all_strands >= 2 * THREADS_IN_ALL * at_once as usize;
+        let strands_each = if !along_k && columns == 1 && has_spare_threads { at_once } else { 1 };
+        let sharers = strands / strands_each;
+
+        let units_in = |bytes: usize| (bytes / dtype.size()).min(n.next_power_of_two()).div_ceil(columns) as u32;
         // A block reads whole cache lines across K, or less if that spares a small product a second launch.
-        let is_small = product.batch * product.n * product.k * product.dtype.size() < 8 << 20;
+        let is_small = (batch * n).saturating_mul(k) < (8 << 20) / dtype.size();
         let neighbours = match units_in(if columns > 1 { 64 } else { 16 }) {
-            _ if !source.goes_across() => 1,
-            least if strands * least <= THREADS && (is_small || columns > 1) => least,
+            _ if along_k => 1,
+            least if sharers * least <= THREADS && (is_small || columns > 1) => least,
             _ => units_in(if columns > 1 { 128 } else { 256 }),
         };
-        Spread { source, strands, in_block: strands.min(THREADS / neighbours).max(strands / THREADS) }
+        let in_block = sharers.min(THREADS / neighbours).max(sharers / THREADS);
+        Spread { source, strands_each, units: batch * m * n.div_ceil(columns), sharers, in_block }
+    }
+
+    /// Whether the matrix is read 16 bytes at a time.
+    pub(super) fn is_wide(&self) -> bool {
+        matches!(self.source, Source::Operands { wide: [_, true], .. })
+    }
+
+    /// The values of the matrix that a warp reads from one cache line at once, if it reads across K.
+    pub(super) fn neighbours(&self, dtype: DType) -> Option<u32> {
+        let in_block = THREADS / self.in_block * self.source.columns(dtype);
+        self.source.goes_across().then(|| in_block.min(32))
     }
 
     /// The blocks that share each output, if there are several.
     pub(super) fn layers(&self) -> Option<usize> {
-        Some((self.strands / self.in_block) as usize).filter(|count| *count > 1)
+        Some((self.sharers / self.in_block) as usize).filter(|count| *count > 1)
+    }
+
+    fn blocks_in_layer(&self) -> usize {
+        self.units.div_ceil((THREADS / self.in_block) as usize)
+    }
+
+    /// Those of the first launch.
+    pub(super) fn blocks(&self) -> usize {
+        self.blocks_in_layer() * self.layers().unwrap_or(1)
     }
 
     /// # Safety
     /// The product's matrices, and room for its [`layers`](Self::layers) at `scratch`, are valid on `queue`.
     pub(super) unsafe fn launch(&self, queue: &Queue, product: &Product, scratch: u64) -> Result<()> {
         let launch = |spread: &Spread, written: &Product, finishes| {
-            let Spread { source, strands, in_block } = *spread;
+            let Spread { source, strands_each, units, sharers, in_block } = *spread;
             let mut args = Args::new();
             Operands::push(product, &mut args);
-            args.pointer(scratch).value(product.batch as u32).value(strands).value(in_block.ilog2());
+            args.pointer(scratch).value(product.batch as u32).value(units as u32);
+            args.value(sharers * strands_each).value(in_block.ilog2());
+            let in_row = product.n.div_ceil(source.columns(product.dtype) as usize);
+            [spread.blocks_in_layer(), in_row, product.m].iter().for_each(|count| Divisor::push(*count, &mut args));
             Epilogue::push(written, &mut args);
-            let units = product.batch * product.m * product.n.div_ceil(source.columns(product.dtype) as usize);
-            let blocks = units.div_ceil((THREADS / in_block) as usize) * (strands / in_block) as usize;
             let kernel = Vectors {
                 dtype: product.dtype,
                 source,
+                strands_each,
                 finishes,
                 streams: product.m == 1 && source != Source::Layers,
                 epilogue: EpilogueSpec::of(written),
             };
             // SAFETY: the caller's promise; the kernel checks every index against the sizes.
-            unsafe { queue.launch(&kernel, Grid::of(blocks), &args) }
+            unsafe { queue.launch(&kernel, Grid::of(spread.blocks()), &args) }
         };
         let Some(count) = self.layers() else { return launch(self, product, true) };
         launch(self, &Layers { address: scratch, count, refined: false }.as_output(product), false)?;
-        launch(&Spread { source: Source::Layers, strands: count as u32, in_block: count as u32 }, product, true)
+        let (units, sharers) = (product.batch * product.m * product.n, count as u32);
+        launch(&Spread { source: Source::Layers, strands_each: 1, units, sharers, in_block: sharers }, product, true)
     }
 }
 
@@ -140,6 +176,8 @@ impl Spread {
 pub(super) struct Vectors {
     pub dtype: DType,
     pub source: Source,
+    /// The neighbouring strands of one thread: a power of two, and at most its [runs in flight](Source::runs_at_once).
+    pub strands_each: u32,
     /// Whether its sums are whole, and not bound for a layer.
     pub finishes: bool,
     /// Whether the matrix is read only once, and so should not push other data out of the cache.
@@ -153,9 +191,13 @@ struct Team<'a> {
     operands: Operands,
     layers: Global<Untyped>,
     products: Val<u32>,
+    units: Val<u32>,
     strands: Val<u32>,
     /// The base-2 logarithm of [`Spread::in_block`].
-    strand_bits: Val<u32>,
+    sharer_bits: Val<u32>,
+    blocks_in_layer: Divisor,
+    units_in_row: Divisor,
+    rows: Divisor,
     epilogue: Epilogue,
     columns: u32,
 }
@@ -168,8 +210,12 @@ impl KernelSpec for Vectors {
                 operands: Operands::declare(self.dtype),
                 layers: pointer_param_of("layers", sum_type(self.dtype)),
                 products: param("products"),
+                units: param("units"),
                 strands: param("strands"),
-                strand_bits: param("strand_bits"),
+                sharer_bits: param("sharer_bits"),
+                blocks_in_layer: Divisor::declare("blocks_in_layer"),
+                units_in_row: Divisor::declare("units_in_row"),
+                rows: Divisor::declare("rows"),
                 epilogue: Epilogue::declare(self.epilogue),
                 columns: self.source.columns(self.dtype),
             };
@@ -182,31 +228,42 @@ impl KernelSpec for Vectors {
 
 impl Team<'_> {
     fn units_in_block(&self) -> Val<u32> {
-        constant(THREADS) >> self.strand_bits
+        constant(THREADS) >> self.sharer_bits
     }
 
     /// The block's layer; and the batch, row and first column of its unit of this number, and whether that exists.
     fn place(&self, unit: Val<u32>) -> (Val<u32>, [Val<u32>; 3], Val<bool>) {
-        let (m, in_row) = (self.epilogue.m, self.epilogue.n.div_ceil(self.columns));
-        let (units, blocks) = (self.products * m * in_row, grid_blocks() / (self.strands >> self.strand_bits));
-        let unit = block_index() % blocks * self.units_in_block() + unit;
+        let [layer, block] = self.blocks_in_layer.divide(block_index());
+        let unit = block * self.units_in_block() + unit;
         // Threads past the last unit repeat it, since they must take part in the tree.
-        let (line, in_line) = (unit.min(units - 1) / in_row, unit.min(units - 1) % in_row);
-        (block_index() / blocks, [line / m, line % m, in_line * self.columns], unit.lt(units))
+        let [line, in_line] = self.units_in_row.divide(unit.min(self.units - 1));
+        let [batch, row] = self.rows.divide(line);
+        (layer, [batch, row, in_line * self.columns], unit.lt(self.units))
     }
 
     fn run(&self) {
-        let (thread, in_block) = (thread_index(), constant(1u32) << self.strand_bits);
+        let (thread, in_block) = (thread_index(), constant(1u32) << self.sharer_bits);
+        let has_doubts = (self.spec.finishes && self.spec.dtype == DType::F32).then(|| {
+            let flag = shared_array::<u32>("has doubts", 1);
+            flag.store_if(thread.eq(0), 0);
+            sync_block();
+            flag
+        });
         // Neighbouring threads read neighbouring memory.
-        let (unit, strand, distance) = match self.spec.source.goes_across() {
-            false => (thread >> self.strand_bits, thread & (in_block - 1), constant(1)),
-            true => (thread % self.units_in_block(), thread / self.units_in_block(), self.units_in_block()),
+        let (unit, sharer, distance) = match self.spec.source.goes_across() {
+            false => (thread >> self.sharer_bits, thread & (in_block - 1), constant(1)),
+            true => {
+                let units = self.units_in_block();
+                (thread & (units - 1), (thread << self.sharer_bits) / THREADS, units)
+            }
         };
         let (layer, place @ [batch, row, column], _) = self.place(unit);
         let sums = match self.spec.source {
-            Source::Operands { wide, .. } => self.strand(place, layer * in_block + strand, wide),
+            Source::Operands { wide, .. } => {
+                self.own_strands(place, (layer * in_block + sharer) * self.spec.strands_each, wide)
+            }
             Source::Layers => {
-                let line = (strand * self.products + batch) * self.epilogue.m + row;
+                let line = (sharer * self.products + batch) * self.epilogue.m + row;
                 vec![Var::new(self.layers.at(line * self.epilogue.n + column).load())]
             }
         };
@@ -215,33 +272,26 @@ impl Team<'_> {
         for apart in (0..THREADS.ilog2()).map(|bit| 1u32 << bit) {
             when(distance.le(apart) & (distance * in_block).gt(apart), || add_across(&sums, apart, shared));
         }
-        when(strand.eq(0), || {
-            (0u32..).zip(&sums).for_each(|(j, sum)| shared.at(unit * self.columns).plus(j).store(*sum))
+        when(sharer.eq(0), || {
+            for (j, sum) in (0u32..).zip(&sums) {
+                shared.at(unit * self.columns).plus(j).store(*sum);
+                has_doubts.inspect(|flag| when(is_doubted(sum.get().typed()), || _ = flag.atomic_or(1)));
+            }
         });
         sync_block();
-        self.finish(shared);
+        self.finish(shared, has_doubts.map(|flag| flag.load().ne(0)));
     }
 
-    /// The sums of one strand, for each of the thread's columns.
-    fn strand(&self, [batch, row, column]: [Val<u32>; 3], strand: Val<u32>, wide: [bool; 2]) -> Vec<Var<Untyped>> {
-        let (Operands { a, b, k }, run) = (self.operands, run_len(self.spec.dtype) as u32);
-        let zero = float(sum_type(self.spec.dtype), 0.0);
-        let new = |count: u32| Vec::from_iter((0..count).map(|_| Var::new(zero)));
-        let (sums, vector_top, column_tops) = (new(self.columns), Var::new(zero), new(self.columns));
-        let note = |top: Var<Untyped>, value: Val<Untyped>| top.update(|top| top.max(value.abs()));
-
-        let add = |vector: &[Val<Untyped>], matrix: &[Val<Untyped>]| {
-            let mut chains = vec![zero; sums.len()];
-            for (x, values) in vector.iter().zip(matrix.chunks(sums.len())) {
-                let x = x.cast_to(zero.dtype());
-                note(vector_top, x);
-                for ((chain, top), value) in chains.iter_mut().zip(&column_tops).zip(values) {
-                    *chain = x.mul_add(value.cast_to(x.dtype()), *chain);
-                    note(*top, value.cast_to(x.dtype()));
-                }
-            }
-            sums.iter().zip(chains).for_each(|(sum, chain)| sum.update(|sum| sum + chain));
-        };
+    /// The total of the thread's strands, which start at number `first_strand`, for each of its columns.
+    fn own_strands(
+        &self,
+        [batch, row, column]: [Val<u32>; 3],
+        first_strand: Val<u32>,
+        wide: [bool; 2],
+    ) -> Vec<Var<Untyped>> {
+        let (Operands { a, b, k }, &Vectors { dtype, source, strands_each, .. }) = (self.operands, self.spec);
+        let run = run_len(dtype) as u32;
+        let strands = Vec::from_iter((0..strands_each).map(|_| Strand::new(sum_type(dtype), self.columns)));
         let access = if self.spec.streams { Access::Streaming } else { Access::ReadOnly };
         let sides = [(a, row, 1, wide[0], Access::ReadOnly), (b, column, self.columns, wide[1], access)];
         let read = |first: Val<i64>, exists: &dyn Fn(u32) -> Val<bool>, is_whole: bool| {
@@ -258,64 +308,98 @@ impl Team<'_> {
             })
         };
 
-        // As many runs are in flight as 40 registers hold.
-        let registers = |wide: bool| if wide { 4 } else { run.max(4) };
-        let at_once = (40 / (registers(wide[0]) + self.columns * registers(wide[1]))).clamp(1, 4);
         let (stride, whole) = ((self.strands * run).cast::<i64>(), k / i64::from(run) * i64::from(run));
-        range((strand * run).cast::<i64>(), whole).step_by(stride * i64::from(at_once)).run(|first| {
-            let starts = (0..at_once).map(|i| first + stride * i64::from(i));
+        let laps = source.runs_at_once(dtype) / strands_each;
+        range((first_strand * run).cast::<i64>(), whole).step_by(stride * i64::from(laps)).run(|first| {
+            let starts = (0..laps).flat_map(|lap| {
+                (0..strands_each).map(move |strand| first + stride * i64::from(lap) + i64::from(strand * run))
+            });
             let runs = Vec::from_iter(starts.map(|first| read(first, &|_| first.lt(whole), true)));
-            runs.iter().for_each(|[vector, matrix]| add(vector, matrix));
+            strands.iter().cycle().zip(runs).for_each(|(strand, [vector, matrix])| strand.add(&vector, &matrix));
         });
-        let last_strand = (whole / i64::from(run)).cast::<u32>() & (self.strands - 1);
-        when(whole.lt(k) & strand.eq(last_strand), || {
+        let last_strand = ((whole / i64::from(run)).cast::<u32>() & (self.strands - 1)) - first_strand;
+        when(whole.lt(k) & last_strand.lt(strands_each), || {
             let [vector, matrix] = read(whole, &|i| (whole + i64::from(i)).lt(k), false);
-            add(&vector, &matrix);
+            for (number, strand) in (0u32..).zip(&strands) {
+                when(last_strand.eq(number), || strand.add(&vector, &matrix));
+            }
         });
-        if self.spec.dtype == DType::F32 {
-            let tops = |top: Var<Untyped>| [vector_top, top].map(|top| top.get().typed::<f32>());
-            sums.iter()
-                .zip(column_tops)
-                .for_each(|(sum, top)| sum.update(|sum| marked(sum.typed(), tops(top)).untyped()));
-        }
-        sums
+        let total = |column: usize| {
+            let mut sums = Vec::from_iter(strands.iter().map(|strand| strand.sum(column, dtype)));
+            while sums.len() > 1 {
+                sums = sums.chunks(2).map(|pair| pair[0] + pair[1]).collect();
+            }
+            Var::new(sums[0])
+        };
+        (0..self.columns as usize).map(total).collect()
     }
 
-    /// Stores the block's outputs, whose sums are in `shared`.
-    fn finish(&self, shared: Shared<Untyped>) {
+    /// Stores the block's outputs, whose sums are in `shared`. Whole float32 sums may have doubts among them.
+    fn finish(&self, shared: Shared<Untyped>, has_doubts: Option<Val<bool>>) {
         let count = self.units_in_block() * self.columns;
         let outputs = count.min(THREADS);
+        return_if(thread_index().ge(outputs) & !has_doubts.unwrap_or_else(|| constant(false)));
         range(0, count).step_by(outputs).run(|first| {
-            let output = first + thread_index() % outputs;
+            let output = first + (thread_index() & (outputs - 1));
             let (layer, [batch, row, column], exists) = self.place(output / self.columns);
             let (column, sum) = (column + output % self.columns, Var::new(shared.at(output).load()));
-            let exists = exists & column.lt(self.epilogue.n);
-            if self.spec.finishes && self.spec.dtype == DType::F32 {
-                sum.update(|sum| self.settled(sum.typed(), [batch, row, column], exists, outputs).untyped());
+            if let Some(has_doubts) = has_doubts {
+                let wanted = exists & is_doubted(sum.get().typed());
+                sum.update(|sum| (sum.typed::<f32>() + 0.0).untyped());
+                when(has_doubts, || {
+                    let operands = &self.operands;
+                    let block = Together { operands, along_k: [false; 2], threads: THREADS, ahead: 8, outputs };
+                    let ieee = block.sum([batch, row, column], wanted).untyped();
+                    sum.update(|sum| select(wanted, ieee, sum));
+                });
             }
             when(exists & thread_index().lt(outputs), || {
                 self.epilogue.store(&Fragment::single(layer * self.products + batch, row, column, sum.get()), &[]);
             });
         });
     }
+}
 
-    /// A whole float32 sum, or the `ieee` one where it does not keep the promise. The whole block calls this.
-    fn settled(&self, sum: Val<f32>, place: [Val<u32>; 3], exists: Val<bool>, outputs: Val<u32>) -> Val<f32> {
-        let is_nothing = sum.reinterpret::<u32>().eq((-0f32).to_bits());
-        let is_doubted = exists & !is_nothing & !refined::stands(sum);
-        let (result, any) = (Var::new(sum + 0.0), shared_array::<u32>("any doubted", 1));
-        when(thread_index().eq(0), || any.store(0));
-        sync_block();
-        when(is_doubted, || _ = any.atomic_or(1));
-        sync_block();
-        when(any.load().ne(0), || {
-            let block = Together { operands: &self.operands, along_k: [false; 2], threads: THREADS, ahead: 8, outputs };
-            let ieee = block.sum(place, is_doubted);
-            result.update(|result| select(is_doubted, ieee, result));
-        });
-        sync_block();
-        result.get()
+/// One strand of a thread's columns, with the largest factors that it has met.
+struct Strand {
+    sums: Vec<Var<Untyped>>,
+    vector_top: Var<Untyped>,
+    column_tops: Vec<Var<Untyped>>,
+}
+
+impl Strand {
+    fn new(sum_type: DType, columns: u32) -> Strand {
+        let zero = || Var::new(float(sum_type, 0.0));
+        let [sums, column_tops] = [(); 2].map(|()| (0..columns).map(|_| zero()).collect());
+        Strand { sums, vector_top: zero(), column_tops }
     }
+
+    /// Adds a run. `matrix` has all the columns of one k together.
+    fn add(&self, vector: &[Val<Untyped>], matrix: &[Val<Untyped>]) {
+        let dtype = self.vector_top.get().dtype();
+        let note = |top: Var<Untyped>, value: Val<Untyped>| top.update(|top| top.max(value.abs()));
+        let mut chains = vec![float(dtype, 0.0); self.sums.len()];
+        for (x, values) in vector.iter().zip(matrix.chunks(self.sums.len())) {
+            let x = x.cast_to(dtype);
+            note(self.vector_top, x);
+            for ((chain, top), value) in chains.iter_mut().zip(&self.column_tops).zip(values) {
+                *chain = x.mul_add(value.cast_to(dtype), *chain);
+                note(*top, value.cast_to(dtype));
+            }
+        }
+        self.sums.iter().zip(chains).for_each(|(sum, chain)| sum.update(|sum| sum + chain));
+    }
+
+    /// One column's sum, which is [marked] if the operands are float32.
+    fn sum(&self, column: usize, operands: DType) -> Val<Untyped> {
+        let (sum, tops) = (self.sums[column].get(), [self.vector_top, self.column_tops[column]]);
+        if operands == DType::F32 { marked(sum.typed(), tops.map(|top| top.get().typed())).untyped() } else { sum }
+    }
+}
+
+/// Whether a whole float32 sum may not keep the promise, so that the `ieee` one must replace it.
+fn is_doubted(sum: Val<f32>) -> Val<bool> {
+    sum.reinterpret::<u32>().ne((-0f32).to_bits()) & !refined::stands(sum)
 }
 
 /// A strand's float32 sum, with what its largest factors tell: NaN if some order of adding might overflow, and -0 if
@@ -357,7 +441,7 @@ mod tests {
                     let (a, c, bias, tail) = (rows(0), rows(0), None, None);
                     let product = Product { dtype, batch: 1, m: 1, n, k, a, b, c, bias, alpha: 1.0, beta: 0.0, tail };
                     let spread = Spread::of(&product, strands(dtype, Extent::single(1, n, k)));
-                    assert!(spread.in_block.max(spread.strands / spread.in_block) <= THREADS, "{product:?}");
+                    assert!(spread.in_block.max(spread.sharers / spread.in_block) <= THREADS, "{product:?}");
                 }
             }
         }

@@ -88,6 +88,8 @@ pub(super) struct Doubles {
     pub paired: [bool; 2],
     /// Whether a block adds up several of `ieee`'s segments, and does not make one chain.
     pub many_segments: bool,
+    /// Whether the product was transposed to suit a thin tile, and its epilogue is the original's.
+    pub turned: bool,
     pub epilogue: EpilogueSpec,
 }
 
@@ -104,6 +106,7 @@ impl Doubles {
         layers: Option<&Layers>,
     ) -> Result<()> {
         let written = layers.map_or(*product, |layers| layers.as_output(product));
+        let (written, turned) = written.for_epilogue(shape.is_thin());
         let is_paired = |lines: Matrices, count: usize| {
             let (closer, len) = if lines.runs_along_rows() { (lines, product.k) } else { (lines.transposed(), count) };
             closer.has_aligned_rows(DType::F64, PAIR) && len.is_multiple_of(PAIR as usize)
@@ -113,6 +116,7 @@ impl Doubles {
             along_k: Operands::run_along_k(product),
             paired: [is_paired(product.a, product.m), is_paired(product.b.transposed(), product.n)],
             many_segments: layers.is_none() && product.k > chain,
+            turned,
             epilogue: EpilogueSpec::of(&written),
         };
         let mut args = Args::new();
@@ -200,12 +204,15 @@ impl Doubles {
     fn finish(&self, sums: &[Sums], spare: Shared<f64>, epilogue: &Epilogue, batch: Val<u32>, first: [Val<u32>; 2]) {
         let ((corner, [_, columns]), ours) = (self.part(), spare.at(warp_index() * (SIDE * SIDE)));
         let row_offsets = Vec::from_iter((0..SIDE).step_by((target().lanes / SIDE) as usize));
+        let window = if self.turned { Window::column_major(ours, SIDE) } else { Window::row_major(ours, SIDE) };
         for_range(0, sums.len() as u32, |i| {
             sync_warp();
-            (0..).zip(sums).for_each(|(number, sums)| when(i.eq(number), || sums.store(Window::row_major(ours, SIDE))));
+            (0..).zip(sums).for_each(|(number, sums)| when(i.eq(number), || sums.store(window)));
             sync_warp();
-            let row = first[0] + corner[0] + i / columns.len() as u32 * SIDE + lane_index() / SIDE;
-            let column = first[1] + corner[1] + i % columns.len() as u32 * SIDE + lane_index() % SIDE;
+            let row = first[0] + corner[0] + i / columns.len() as u32 * SIDE;
+            let column = first[1] + corner[1] + i % columns.len() as u32 * SIDE;
+            let [row, column] = if self.turned { [column, row] } else { [row, column] };
+            let (row, column) = (row + lane_index() / SIDE, column + lane_index() % SIDE);
             let sums =
                 Vec::from_iter(row_offsets.iter().map(|row| ours.at(lane_index()).plus(row * SIDE).load().untyped()));
             let single = Fragment::single(batch, row, column, sums[0]);
@@ -295,7 +302,8 @@ impl KernelSpec for Doubles {
             release_next_kernel();
             let TilePlace { layer, batch, segment, corner: first } = grid.place(block_index());
             let first_k = segment.cast::<i64>() * k_each;
-            let stagers = [(0, operands.a, epilogue.m), (1, operands.b, epilogue.n)].map(|(side, operand, end)| {
+            let [m, n] = if self.turned { [epilogue.n, epilogue.m] } else { [epilogue.m, epilogue.n] };
+            let stagers = [(0, operands.a, m), (1, operands.b, n)].map(|(side, operand, end)| {
                 let corner = operand.at(batch, first[side], first_k);
                 Stager::new(self, side, operand, corner.cast_pointer(), end - first[side])
             });

@@ -43,8 +43,7 @@ impl Fma {
         layers: Option<&Layers>,
     ) -> Result<()> {
         let written = layers.map_or(*product, |layers| layers.as_output(product));
-        let turned = shape.is_thin() && layers.is_none() && written.m > 1 && !written.c.runs_along_rows();
-        let written = if turned { written.transposed() } else { written };
+        let (written, turned) = written.for_epilogue(shape.is_thin());
         let kernel = Fma {
             dtype: product.dtype,
             shape,
