@@ -421,8 +421,15 @@ pub enum Async {
     BulkCopy { to: Register, from: Register, bytes: Register, barrier: Register, blocks: Option<Register> },
     /// Copies the box whose first column, row and matrix are `corner` from number `map` of [`Kernel::maps`], row by row
     /// and [swizzled](TensorMap::swizzled), with zeros beyond the edges. All its bytes count at `barrier`.
-    /// Where the `bool` `streams` is true, it reads as [`Access::Streaming`] does.
-    BoxCopy { to: Register, map: usize, corner: [Register; 3], barrier: Register, streams: Register },
+    /// Where the `bool` `streams` is true, it reads as [`Access::Streaming`] does. `blocks` is as in `BulkCopy`.
+    BoxCopy {
+        to: Register,
+        map: usize,
+        corner: [Register; 3],
+        barrier: Register,
+        streams: Register,
+        blocks: Option<Register>,
+    },
     /// Orders this thread's shared stores before later reads by matrix instructions.
     ProxyFence,
     /// Orders earlier accesses to `accumulators` before the next `Mma`.

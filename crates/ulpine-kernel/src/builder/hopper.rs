@@ -85,7 +85,14 @@ impl Mbarrier {
 
     /// Starts the copy of the box whose first column, row and matrix are `corner`, as [`Async::BoxCopy`] says.
     #[track_caller]
-    pub fn box_copy(self, to: Shared<Untyped>, from: Mapped, corner: [Val<u32>; 3], streams: Val<bool>) {
+    pub fn box_copy(
+        self,
+        to: Shared<Untyped>,
+        from: Mapped,
+        corner: [Val<u32>; 3],
+        streams: Val<bool>,
+        blocks: Option<Val<u32>>,
+    ) {
         require(to.dtype().size() == 2, || format!("found {}; expected a 16-bit type", to.dtype()));
         emit_async(Async::BoxCopy {
             to: to.used(),
@@ -93,6 +100,7 @@ impl Mbarrier {
             corner: corner.map(Val::used),
             streams: streams.used(),
             barrier: self.0.used(),
+            blocks: blocks.map(Val::used),
         });
     }
 }

@@ -12,6 +12,13 @@ fn shared(pointer: Register) -> String {
     format!("\"r\"(up_shared_address({pointer}))")
 }
 
+/// What a copy to several `blocks` adds to its name and to its operands. Their mask joins the `inputs`.
+fn multicast(blocks: Option<Register>, inputs: &mut Vec<String>) -> (&'static str, String) {
+    let Some(blocks) = blocks else { return ("", String::new()) };
+    inputs.push(format!("\"h\"((up_u16){blocks})"));
+    (".multicast::cluster", format!(", %{}", inputs.len() - 1))
+}
+
 /// A matrix descriptor: the address and the leading stride in the low word, and the other stride in the high, all in
 /// units of 16 bytes; and at the top, the swizzle.
 fn descriptor(&SharedMatrix { base, offset, layout }: &SharedMatrix) -> String {
@@ -60,16 +67,14 @@ impl Printer<'_> {
             ),
             Async::BulkCopy { to, from, bytes, barrier, blocks } => {
                 let mut inputs = vec![shared(to), format!("\"l\"({from})"), word(bytes), shared(barrier)];
-                inputs.extend(blocks.map(|blocks| format!("\"h\"((up_u16){blocks})")));
-                let (multicast, mask) = if blocks.is_some() { (".multicast::cluster", ", %4") } else { ("", "") };
+                let (multicast, mask) = multicast(blocks, &mut inputs);
                 let copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes";
                 self.ptx(&format!("{copy}{multicast} [%0], [%1], %2, [%3]{mask};"), &inputs);
             }
-            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier, streams } => {
+            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier, streams, blocks } => {
                 let copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes";
-                let (policy, operands) =
-                    ("createpolicy.fractional.L2::evict_first.b64 c;", "[%0], [%1, {%2, %3, %4}], [%5]");
-                let inputs = [
+                let policy = "createpolicy.fractional.L2::evict_first.b64 c;";
+                let mut inputs = vec![
                     shared(to),
                     format!("\"l\"(&up_map{map})"),
                     word(column),
@@ -77,6 +82,9 @@ impl Printer<'_> {
                     word(matrix),
                     shared(barrier),
                 ];
+                let (multicast, mask) = multicast(blocks, &mut inputs);
+                let (copy, operands) =
+                    (format!("{copy}{multicast}"), format!("[%0], [%1, {{%2, %3, %4}}], [%5]{mask}"));
                 self.line(format_args!("if ({streams})"));
                 self.ptx(&format!("{{.reg .b64 c; {policy} {copy}.L2::cache_hint {operands}, c;}}"), &inputs);
                 self.line("else");

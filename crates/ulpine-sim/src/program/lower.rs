@@ -398,12 +398,13 @@ impl<'a> Lowering<'a> {
                 barrier: self.input(barrier)?,
                 blocks: self.optional(blocks)?,
             })),
-            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier, .. } => {
+            Async::BoxCopy { to, map, corner: [column, row, matrix], barrier, blocks, .. } => {
                 Instruction::BoxCopy(Box::new(BoxCopy {
                     to: self.input(to)?,
                     map: *self.kernel.maps.get(map).ok_or("a tensor map belongs to another kernel")?,
                     corner: [self.input(column)?, self.input(row)?, self.input(matrix)?],
                     barrier: self.input(barrier)?,
+                    blocks: self.optional(blocks)?,
                 }))
             }
             Async::ProxyFence => Instruction::ProxyFence,

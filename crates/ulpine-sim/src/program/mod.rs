@@ -158,6 +158,7 @@ pub(crate) struct BoxCopy {
     pub map: TensorMap,
     pub corner: [Slot; 3],
     pub barrier: Slot,
+    pub blocks: Option<Slot>,
 }
 
 pub(crate) enum WarpgroupOp {

@@ -65,7 +65,7 @@ impl Warp {
     }
 
     fn copy_for_lane(&self, lane: usize, copy: &BulkCopy, grid: &mut Grid, shared: &mut SharedMemory) -> Checked {
-        let [to, from, barrier] = [copy.to, copy.from, copy.barrier].map(|slot| self.registers.bits(slot, lane));
+        let from = self.registers.bits(copy.from, lane);
         let len = self.word(copy.bytes, lane) as usize;
         if !(len | from as usize).is_multiple_of(COPY_ALIGNMENT) {
             let detail = format!("a bulk copy of {len} bytes from {from:#x}; expected multiples of {COPY_ALIGNMENT}");
@@ -73,8 +73,25 @@ impl Warp {
         }
         grid.steps += (len / COPY_ALIGNMENT) as u64;
         let bytes = grid.memory.span(from, len)?;
-        for rank in lanes_of(copy.blocks.map_or(1 << self.rank, |blocks| self.word(blocks, lane).into())) {
-            let to = shared.locate(self.rank, in_block(to, rank as u32), len, COPY_ALIGNMENT)?;
+        self.deliver(lane, bytes, ([copy.to, copy.barrier], copy.blocks), COPY_ALIGNMENT, shared)
+    }
+
+    /// Starts a copy of `bytes` to a place and its barrier, in this block or in each of `blocks`.
+    fn deliver(
+        &self,
+        lane: usize,
+        bytes: &[u8],
+        (places, blocks): ([Slot; 2], Option<Slot>),
+        alignment: usize,
+        shared: &mut SharedMemory,
+    ) -> Checked {
+        let [to, barrier] = places.map(|slot| self.registers.bits(slot, lane));
+        for rank in lanes_of(blocks.map_or(1 << self.rank, |blocks| self.word(blocks, lane).into())) {
+            let to = shared.locate(self.rank, in_block(to, rank as u32), bytes.len(), COPY_ALIGNMENT)?;
+            if !to.start().is_multiple_of(alignment) {
+                let detail = format!("a copy to byte {}; expected a multiple of {alignment}", to.start());
+                return Err(FaultKind::Misaligned.because(detail));
+            }
             let barrier = self.barrier_place(in_block(barrier, rank as u32), shared)?;
             shared.start_copy(to, barrier, &self.accessor(lane), bytes)?;
         }
@@ -85,14 +102,8 @@ impl Warp {
         self.require_previous_kernel()?;
         let mut copy_for_lane = |lane| {
             let bytes = read_box(copy.map, copy.corner.map(|slot| self.word(slot, lane).into()), grid)?;
-            let to = shared.locate(self.rank, self.registers.bits(copy.to, lane), bytes.len(), COPY_ALIGNMENT)?;
-            if !to.start().is_multiple_of(TensorMap::SWIZZLE_BYTES as usize) {
-                let detail =
-                    format!("a box at byte {}; expected a multiple of {}", to.start(), TensorMap::SWIZZLE_BYTES);
-                return Err(FaultKind::Misaligned.because(detail));
-            }
-            let barrier = self.barrier_place(self.registers.bits(copy.barrier, lane), shared)?;
-            shared.start_copy(to, barrier, &self.accessor(lane), &bytes)
+            let places = ([copy.to, copy.barrier], copy.blocks);
+            self.deliver(lane, &bytes, places, TensorMap::SWIZZLE_BYTES as usize, shared)
         };
         lanes_of(self.active).try_for_each(|lane| copy_for_lane(lane).map_err(|problem| problem.in_lane(lane)))
     }

@@ -4,7 +4,7 @@ use ndarray::Array2;
 use ulpine::{Determinism, Layout, Matmul, bf16, f16};
 
 use super::problem::{Problem, Size, labelled, matrix};
-use super::runs::{each_kernel, same_by_level};
+use super::runs::{Run, each_kernel, same_by_level};
 use crate::support::{Placed, Placement, Real, same_bits};
 use crate::{Checked, Context, Stop, Suite};
 
@@ -14,6 +14,7 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Float16", labelled(OTHER_TYPES), other_type::<f16>);
     suite.cases("Float16/in-place", [("single", false), ("batch", true)], in_place::<f16>);
     suite.cases("BFloat16/in-place", [("batch", true)], in_place::<bf16>);
+    suite.case("Float16/straddling", straddling);
     suite.cases("BFloat16", labelled(OTHER_TYPES), other_type::<bf16>);
     suite.case("Float64/negative-zero", negative_zero);
 }
@@ -59,6 +60,24 @@ fn in_place<T: Real>(context: &Context, &is_batch: &bool) -> Checked {
         for run in each_kernel(context, &[Determinism::Invariant], &Matmul::new(), &a.view(), &b.view(), new_output)? {
             let place = |stop: Stop| stop.at(format_args!("`{}`, by columns {by_columns:?}", run.how.kernel));
             same_bits(&run.values, &packed[0].values.repeat(batch)).map_err(place)?;
+        }
+    }
+    Ok(())
+}
+
+/// Rows that are odd multiples of 16 bytes are copied by pairs of blocks, each of which takes several tiles. The last
+/// row of tiles has an idle partner.
+fn straddling(context: &Context) -> Checked {
+    let device = &context.device;
+    let [m, n, k] = if device.queue().is_some() && !context.is_small { [2152, 2200, 328] } else { [1096, 264, 136] };
+    let (problem, call) = (Problem::<f16>::normal(1, [m, n, k]), Matmul::new().determinism(Determinism::Invariant));
+    let usual = problem.solve(device, Determinism::Invariant)?;
+    for placement in [Placement::RowMajor, Placement::Transposed] {
+        let [a, b] = problem.place(device, [placement; 2])?;
+        // Tiles of 64 rows, which are never paired, are the control.
+        for name in call.kernels(&a.view(), &b.view())?.iter().filter(|name| name.starts_with("hopper")) {
+            let out = Placed::poisoned(device, &[m, n], Placement::RowMajor)?;
+            Run::of(&call.clone().kernel(name), &a.view(), &b.view(), out)?.same_as(&usual)?;
         }
     }
     Ok(())

@@ -23,12 +23,10 @@ pub(super) enum Reading {
 }
 
 impl Reading {
-    /// The copy engine's way to read a 16-bit operand of `count` lines, which are the rows of `lines`, against `others`.
-    pub(super) fn of(lines: &Matrices, count: usize, others: usize) -> Reading {
-        // Rows that start in the middle of a 32-byte sector are slow to copy, and packing pays if many tiles would.
-        let multiple = if others >= 2048 && count >= 1024 || others >= 16384 { 16 } else { 8 };
+    /// The copy engine's way to read a 16-bit operand of `count` lines, which are the rows of `lines`.
+    pub(super) fn of(lines: &Matrices, count: usize) -> Reading {
         // Strides are multiples of 16 bytes below 2^40, and 0 only where there is nothing to step to.
-        let suits = |stride: i64| (1..1 << 39).contains(&stride) && stride % multiple == 0;
+        let suits = |stride: i64| (1..1 << 39).contains(&stride) && stride % 8 == 0;
         match (lines.row_stride, lines.column_stride) {
             _ if !lines.address.is_multiple_of(16) => Reading::Packed,
             _ if lines.batch_stride != 0 && !suits(lines.batch_stride) => Reading::Packed,
@@ -50,6 +48,16 @@ impl Reading {
     /// The place or the size of a box, given along K and along the lines, as its column and its row.
     pub(super) fn oriented<T>(self, k: T, line: T) -> [T; 2] {
         if self.layout() == Some(MmaLayout::BoxesAcrossK) { [line, k] } else { [k, line] }
+    }
+
+    pub(super) fn is_mapped(self) -> bool {
+        matches!(self, Reading::AlongK | Reading::AcrossK)
+    }
+
+    /// Whether the copy engine reads `lines`, and meets rows that start in the middle of a 32-byte sector.
+    pub(super) fn straddles(self, lines: &Matrices) -> bool {
+        let [_, row_stride] = self.oriented(lines.column_stride, lines.row_stride);
+        self.is_mapped() && !(lines.address.is_multiple_of(32) && row_stride % 16 == 0)
     }
 
     pub(super) fn is_gathered(self) -> bool {

@@ -32,7 +32,7 @@ pub(super) const FMA_SHAPES: [FmaShape; 11] = [
 ];
 
 const fn hopper(tile: [u32; 2], resident: u32) -> TensorShape {
-    TensorShape { tile, engine: Engine::Hopper { resident } }
+    TensorShape { tile, engine: Engine::Hopper { resident, paired: false } }
 }
 
 const fn portable(tile: [u32; 2], grid: [u32; 2], depth: u32, resident: u32) -> TensorShape {
@@ -100,7 +100,7 @@ impl TensorShape {
     pub(super) fn suits(&self, target: &Target, encoding: Encoding) -> bool {
         match self.engine {
             // Three accumulators of 256 columns would take 384 registers.
-            Engine::Hopper { resident: 1 } => target.warpgroup_mma && encoding.planes() * self.tile[1] <= 256,
+            Engine::Hopper { resident: 1, .. } => target.warpgroup_mma && encoding.planes() * self.tile[1] <= 256,
             // Without packing, even the thinnest products gain from tensor cores.
             Engine::Hopper { .. } => target.warpgroup_mma && self.maps(encoding),
             Engine::Portable(warps) => encoding.is_possible(target) && warps.suit(self.tile, encoding, target),
@@ -131,8 +131,8 @@ impl fmt::Display for TensorShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}x{}", self.tile[0], self.tile[1])?;
         match self.engine {
-            Engine::Hopper { resident: 1 } => Ok(()),
-            Engine::Hopper { resident } => write!(f, "-r{resident}"),
+            Engine::Hopper { resident: 1, .. } => Ok(()),
+            Engine::Hopper { resident, .. } => write!(f, "-r{resident}"),
             Engine::Portable(warps) => write!(f, "{warps}"),
         }
     }

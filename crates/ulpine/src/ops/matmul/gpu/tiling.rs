@@ -35,8 +35,10 @@ pub(super) struct TensorShape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Engine {
     /// With its blocks on each multiprocessor. A second hides the ends of short tiles.
+    /// `paired` blocks make a cluster, with one tile above the other, and each copies half of B for both.
     Hopper {
         resident: u32,
+        paired: bool,
     },
     Portable(Warps),
 }
@@ -44,7 +46,17 @@ pub(super) enum Engine {
 impl TensorShape {
     /// The tiles in `layers` outputs of `m`×`n`.
     pub(super) fn tiles(&self, layers: usize, m: usize, n: usize) -> usize {
-        layers * tile_count(self.tile, m, n)
+        layers * tile_count(self.tile, self.rows_walked(m), n)
+    }
+
+    /// The blocks in a cluster.
+    pub(super) fn cluster(&self) -> u32 {
+        1 + u32::from(matches!(self.engine, Engine::Hopper { paired: true, .. }))
+    }
+
+    /// With whole pairs of tiles, neighbours in the [walk](TileGrid) are one above the other.
+    fn rows_walked(&self, m: usize) -> usize {
+        m.next_multiple_of((self.tile[0] * self.cluster()) as usize)
     }
 
     /// Whether it reads operands where they lie, if they are aligned.
@@ -53,18 +65,19 @@ impl TensorShape {
     }
 
     pub(super) fn resident(&self) -> u32 {
-        let (Engine::Hopper { resident } | Engine::Portable(Warps { resident, .. })) = self.engine;
+        let (Engine::Hopper { resident, .. } | Engine::Portable(Warps { resident, .. })) = self.engine;
         resident
     }
 
-    /// The blocks to launch for that many tiles.
-    pub(super) fn blocks(&self, tiles: usize, multiprocessors: u32) -> usize {
+    /// The grid to launch for that many tiles.
+    fn grid(&self, tiles: usize, multiprocessors: u32) -> Grid {
+        let (wanted, room) = (tiles / self.cluster() as usize, multiprocessors * self.resident() / self.cluster());
         // More than fill the waves evenly would only compete for the cache.
-        tiles.div_ceil(tiles.div_ceil((multiprocessors * self.resident()) as usize).max(1))
+        Grid::of_clusters(wanted.div_ceil(wanted.div_ceil(room as usize).max(1)), self.cluster())
     }
 
     /// Scratch memory for the blocks' totals of finished segments. It is enough for any fewer tiles too, which may have
-    /// more [`blocks`](Self::blocks).
+    /// a larger [`grid`](Self::grid).
     pub(super) fn total_bytes(&self, tiles: usize, multiprocessors: u32) -> usize {
         let most_blocks = tiles.min((multiprocessors * self.resident()) as usize);
         most_blocks * (self.tile[0] * self.tile[1]) as usize * size_of::<f32>()
@@ -135,7 +148,12 @@ impl TensorCall<'_> {
             operand.push(operand.blocks(), &mut args);
             args.value(operand.plane_bytes() as u64 / 2);
         }
-        let tiles = TileGrid::push(shape.tile, product, written.batch, &mut args);
+        let tiles = TileGrid::push(
+            shape.tile,
+            &Product { m: shape.rows_walked(product.m), ..*product },
+            written.batch,
+            &mut args,
+        );
         args.value(steps as u32).value(steps_each as u32).value(segment_steps as u32).pointer(totals);
         Epilogue::push(&written, &mut args);
         guard.iter().for_each(|guard| Guard::push(guard, &mut args));
@@ -145,9 +163,8 @@ impl TensorCall<'_> {
 
         let kernel =
             TensorKernel { encoding, shape, readings, guarded: guard.is_some(), epilogue: EpilogueSpec::of(&written) };
-        let blocks = shape.blocks(tiles, queue.info().multiprocessors);
         // SAFETY: the caller's promise; the kernel clamps what it reads and checks what it writes.
-        unsafe { queue.launch(&kernel, Grid::of(blocks), &args) }
+        unsafe { queue.launch(&kernel, shape.grid(tiles, queue.info().multiprocessors), &args) }
     }
 }
 

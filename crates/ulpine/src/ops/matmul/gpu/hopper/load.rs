@@ -67,6 +67,10 @@ impl Pipeline<'_> {
                 }
             }
         });
+        if spec.shape.cluster() > 1 {
+            // The block must outlive its partner's last releases.
+            for_range(0, self.ring.slots, |_| _ = stages.next_to_fill());
+        }
     }
 
     fn load_mapped(
@@ -80,8 +84,14 @@ impl Pipeline<'_> {
     ) {
         // What only one tile reads should not push other data out of the cache.
         let streams = [self.tiling.epilogue.n, self.tiling.epilogue.m][side].le(self.spec.shape.tile[1 - side]);
-        for (to, [column, row]) in self.boxes(side, tile, step, stage) {
-            full.box_copy(to, map, [column, row, tile.batch.min(map.matrices - 1)], streams);
+        let (matrix, sharers) =
+            (tile.batch.min(map.matrices - 1), if side == 1 { self.spec.shape.cluster() } else { 1 });
+        for (number, (to, [column, row])) in (0..).zip(self.boxes(side, tile, step, stage)) {
+            let copy = |blocks| full.box_copy(to, map, [column, row, matrix], streams, blocks);
+            match sharers {
+                1 => copy(None),
+                _ => when(cluster_rank().eq(number % sharers), || copy(Some(constant((1 << sharers) - 1)))),
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 //! One warpgroup loads a ring of stages. Each of the others multiplies 64 rows of the tile, and finishes them while the
 //! next tile loads.
 //!
-//! Blocks work alone. Pairs that shared their loads of B by multicast were no faster, at any size.
+//! Blocks work alone, unless operands are slow to copy. Otherwise pairs that share their loads of B are no faster.
 
 mod load;
 mod multiply;
@@ -127,7 +127,11 @@ pub(super) fn kernel(spec: &TensorKernel, target: &'static Target) -> Result<Ker
     let warpgroups = spec.warpgroups();
     build("matmul_hopper", target, Block::of((1 + warpgroups) * WARPGROUP).resident(spec.shape.resident()), || {
         let pipeline = Pipeline::declare(spec);
-        sync_block();
+        if spec.shape.cluster() > 1 {
+            sync_cluster()
+        } else {
+            sync_block()
+        }
 
         let lends = spec.shape.lends(spec.encoding);
         // The shuffle tells the compiler that a warp's threads all take the same side.
@@ -155,7 +159,7 @@ impl<'a> Pipeline<'a> {
             spec,
             stages: shared_array_of("stages", element, stages * spec.stage_bytes() / 2),
             slices: shared_array("slices", slices_len),
-            ring: Ring::new(stages, 1 + u32::from(spec.gathers()) * WARPGROUP, warpgroups),
+            ring: Ring::new(stages, 1 + u32::from(spec.gathers()) * WARPGROUP, warpgroups * spec.shape.cluster()),
             tiling: Tiling::declare(spec),
             sources: spec.readings.map(|reading| Source::declare(reading, element)),
             lines: spec

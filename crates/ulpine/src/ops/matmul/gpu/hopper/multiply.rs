@@ -25,9 +25,13 @@ impl<'a> Warpgroup<'a> {
         Accumulator::new(self.pipeline.spec.shape.tile[1])
     }
 
-    /// Tells the loader that this warpgroup is done with a stage.
+    /// Tells the cluster's loaders that this warpgroup is done with a stage.
     fn release(&self, slot: Val<u32>) {
-        when((thread_index() % WARPGROUP).eq(0), || self.pipeline.ring.empty.at(slot).arrive());
+        let (thread, empty) = (thread_index() % WARPGROUP, || self.pipeline.ring.empty.at(slot));
+        match self.pipeline.spec.shape.cluster() {
+            1 => when(thread.eq(0), || empty().arrive()),
+            blocks => when(thread.lt(blocks), || empty().arrive_in_block(thread)),
+        }
     }
 
     /// A core of one side's plane, and the core that lies `k_stride` bytes after it.
