@@ -8,8 +8,8 @@ use crate::support::{Placed, Placement, Real};
 use crate::{Checked, Context, Stop, Suite};
 
 /// Enough outputs for a thread to take several, few enough for two launches, and enough strands for a thread to take
-/// several. Each K ends in a part of a run.
-const SIZES: [Size; 3] = [[1, 2048, 523], [2, 8, 20003], [1, 65537, 75]];
+/// several. In the last, B holds the vectors. Each K ends in a part of a run.
+const SIZES: [Size; 4] = [[1, 2048, 523], [2, 8, 20003], [1, 65537, 75], [1030, 2, 523]];
 
 pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Vectors/float32", labelled(SIZES), in_each_layout::<f32>);
@@ -42,12 +42,15 @@ fn agree<T: Real>(context: &Context, problem: &Problem<T>) -> Checked {
         return problem.verify(context).map(drop);
     }
     let (call, mut first) = (Matmul::new().determinism(Determinism::Off).kernel("vectors"), None);
-    for placement in [Placement::RowMajor, Placement::Transposed, Placement::Misaligned, Placement::Reversed] {
-        let [a, b] = problem.place(device, [placement; 2])?;
+    let alike =
+        [Placement::RowMajor, Placement::Transposed, Placement::Misaligned, Placement::Reversed].map(|each| [each; 2]);
+    // A large product first copies strided vectors: those of A in the last, and those of B in the first.
+    for placements in alike.into_iter().chain([[Placement::Reversed, Placement::Transposed]]) {
+        let [a, b] = problem.place(device, placements)?;
         let run = Run::of(&call, &a.view(), &b.view(), Placed::poisoned(device, &[m, n], Placement::RowMajor)?)?;
         let judged =
             problem.judge(&run.values, &run.how).and_then(|()| first.iter().try_for_each(|first| run.same_as(first)));
-        judged.map_err(|stop: Stop| stop.at(placement))?;
+        judged.map_err(|stop: Stop| stop.at(format_args!("{} by {}", placements[0], placements[1])))?;
         first = Some(run);
     }
     Ok(())

@@ -209,30 +209,30 @@ impl Machine {
 
     fn vectors(&self, strands: u32, request: &Request) -> f64 {
         const START: f64 = 690.0;
-        const SECOND_LAUNCH: f64 = 1900.0;
+        const EACH_FURTHER_LAUNCH: f64 = 1900.0;
         /// On one multiprocessor: each byte of each output's line, each value of it that is read alone, and each block.
         const EACH_BYTE: f64 = 0.014;
         const EACH_NARROW: f64 = 0.063;
         const EACH_BLOCK: f64 = 490.0;
-        /// Each cache line that a warp's read meets, where threads read across K, or a strided vector along it.
-        const EACH_LINE: [f64; 2] = [0.32, 0.087];
+        /// Each cache line that a warp's read meets, where threads read across K or along a strided vector.
+        const EACH_LINE: f64 = 0.32;
         const STREAMING: f64 = 0.81;
         /// What each further row costs when the matrix does not stay in the cache.
         const EACH_PASS: f64 = 0.3;
         let (Extent { m, n, k, .. }, size) = (request.extent, request.dtype.size() as f64);
-        let (side, extent) = (usize::from(n >= m), Extent { m: m.min(n), n: m.max(n), ..request.extent });
-        let aligned = [1 - side, side].map(|side| request.looks_aligned(side));
+        let (side, extent) = (request.matrix_side(), Extent { m: m.min(n), n: m.max(n), ..request.extent });
+        let (aligned, gathers) = ([1 - side, side].map(|side| request.looks_aligned(side)), request.gathers_vectors());
         let spread = Spread::new(request.dtype, extent, strands, !request.strided[side], aligned);
         let (values, blocks) = (extent.outputs() as f64 * k as f64, spread.blocks() as f64);
         let lines = match spread.neighbours(request.dtype) {
-            Some(neighbours) => EACH_LINE[0] / f64::from(neighbours),
-            None => f64::from(request.strided[1 - side]) * EACH_LINE[1] * (extent.m as f64 * size / 32.0).min(1.0),
+            Some(neighbours) => EACH_LINE / f64::from(neighbours),
+            None => f64::from(request.strided[1 - side] && !gathers) * EACH_LINE,
         };
         let each = size * EACH_BYTE + f64::from(!spread.is_wide()) * EACH_NARROW + lines;
         let work = values * each + blocks * EACH_BLOCK;
         let passes = 1.0 + (extent.m as f64 - 1.0) * EACH_PASS * f64::from(extent.n as f64 * k as f64 * size > 8e6);
         START
-            + f64::from(spread.layers().is_some()) * SECOND_LAUNCH
+            + (f64::from(gathers) + f64::from(spread.layers().is_some())) * EACH_FURTHER_LAUNCH
             + overlapped(work / blocks.min(self.multiprocessors), STREAMING * passes * streaming(request, size))
     }
 

@@ -137,6 +137,14 @@ impl<'a> GpuCall<'a> {
         self.ranking.plans.iter().find(|plan| plan.to_string() == name).map(|plan| self.plan = *plan).is_some()
     }
 
+    /// Whether A (side 0) or B is better copied first, so that it runs along K. That changes no bit.
+    pub(super) fn gathers(&self, side: usize, operand: &RawArray) -> bool {
+        matches!(self.plan, Plan::Vectors { .. })
+            && side != self.request.matrix_side()
+            && self.request.gathers_vectors()
+            && operand.layout.len().saturating_mul(operand.dtype.size()) <= self.scratch_budget
+    }
+
     /// Queues one of the call's products. With an `explanation` to fill, it also waits for it.
     ///
     /// # Safety

@@ -47,6 +47,19 @@ impl Request {
         closer.is_multiple_of(16 / self.dtype.size())
     }
 
+    /// The operand that the [`vectors`] kernel takes as its matrix: A (0) or B.
+    pub(super) fn matrix_side(&self) -> usize {
+        usize::from(self.extent.n >= self.extent.m)
+    }
+
+    /// Whether that kernel is faster if its vectors are first made contiguous. Where its threads go along K, each value
+    /// of a strided vector takes a cache line of its own, again for every output.
+    pub(super) fn gathers_vectors(&self) -> bool {
+        let (side, Extent { m, n, k, .. }) = (self.matrix_side(), self.extent);
+        let is_large = m.max(n) >= 4 && self.extent.outputs().saturating_mul(k) >= 1 << 20;
+        is_large && self.strided[1 - side] && !self.strided[side]
+    }
+
     /// How tensor cores would take the operands, if the precision and K allow them.
     pub(super) fn encoding(&self, target: &Target) -> Option<Encoding> {
         let least = if self.determinism == Determinism::Invariant { LEAST_INVARIANT_TENSOR_K } else { LEAST_TENSOR_K };
