@@ -5,7 +5,7 @@ use ulpine::{Determinism, Matmul, bf16};
 use super::problem::{Problem, Size, labelled};
 use super::runs::Run;
 use crate::support::{Placed, Placement, Real};
-use crate::{Checked, Context, Stop, Suite};
+use crate::{Checked, Context, Need, Stop, Suite, check};
 
 /// Enough outputs for a thread to take several, few enough for two launches, and enough strands for a thread to take
 /// several. In the last, B holds the vectors. Each K ends in a part of a run.
@@ -16,6 +16,9 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Vectors/float64", labelled(SIZES), in_each_layout::<f64>);
     suite.cases("Vectors/bfloat16", labelled(SIZES), in_each_layout::<bf16>);
     suite.cases("Vectors/extremes", labelled([[6, 40, 300], [6, 4, 20003], [6, 5501, 300]]), extremes);
+    suite.cases("Vectors/panels/float32", labelled([[1, 256, 8192]]), in_panels::<f32>).requires(Need::Gpu);
+    // Here a thread has several strands, and there are still two launches.
+    suite.cases("Vectors/panels/bfloat16", labelled([[3, 1403, 4100]]), in_panels::<bf16>).requires(Need::Gpu);
 }
 
 fn in_each_layout<T: Real>(context: &Context, &size: &Size) -> Checked {
@@ -34,6 +37,19 @@ fn extremes(context: &Context, &size: &Size) -> Checked {
     }
     (a[(4, 290)], a[(5, 17)], b[(100, 1)]) = (f32::INFINITY, f32::NAN, f32::NAN);
     agree(context, &Problem::new(a, b))
+}
+
+/// With no scratch memory to spare, a product that takes two launches is cut into panels, and has the same bits.
+fn in_panels<T: Real>(context: &Context, &[m, n, k]: &Size) -> Checked {
+    let (device, call) = (&context.device, Matmul::new().determinism(Determinism::Off).kernel("vectors"));
+    let problem = Problem::<T>::normal(3, [m, n, k]);
+    let [a, b] = problem.place(device, [Placement::RowMajor; 2])?;
+    let run = |call| Run::of(call, &a.view(), &b.view(), Placed::poisoned(device, &[m, n], Placement::RowMajor)?);
+    let tight = call.clone().scratch_budget(0);
+    let (whole, cut) = (run(&call)?, run(&tight)?);
+    let [all, some] = [&whole, &cut].map(|run| run.how.scratch_bytes);
+    check!(some < all, "a panel took {some} bytes; expected fewer than the whole product's {all}");
+    problem.judge(&whole.values, &whole.how).and_then(|()| cut.same_as(&whole))
 }
 
 fn agree<T: Real>(context: &Context, problem: &Problem<T>) -> Checked {

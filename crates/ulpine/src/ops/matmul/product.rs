@@ -47,6 +47,10 @@ pub(crate) struct Product {
 }
 
 impl Product {
+    pub(crate) fn extent(&self) -> Extent {
+        Extent { batch: self.batch, m: self.m, n: self.n, k: self.k }
+    }
+
     /// The same outputs as `Cᵀ = Bᵀ·Aᵀ`, which has the same bits.
     pub(crate) fn transposed(&self) -> Product {
         let (a, b, c) = (self.b.transposed(), self.a.transposed(), self.c.transposed());

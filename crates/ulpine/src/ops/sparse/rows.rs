@@ -133,7 +133,8 @@ impl Rows {
         once_found(&self.segments, || self.cut(device, queue)?.clone().counted(device)?.ordered(device, queue, self))
     }
 
-    /// Counting and ordering a small matrix's takes longer than a product, so it waits for the second, unless that is being captured.
+    /// Counting and ordering a small matrix's tasks takes longer than a product, so that is left to the second, unless
+    /// it is being captured.
     pub(super) fn segments(&self, device: &Device, queue: &Queue) -> Result<&Segments> {
         let is_due = self.segments.get().is_none()
             && (self.cut.get().is_some() || self.entries() >= ORDERED_AT_ONCE)

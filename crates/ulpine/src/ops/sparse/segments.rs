@@ -70,14 +70,17 @@ impl Segments {
         unsafe { launch_over(queue, &Cut, rows.count(), &args) }.map(|()| self)
     }
 
+    pub(super) fn has_blanks(&self) -> bool {
+        self.counts.is_some()
+    }
+
     /// Waits for the counts, and drops the blanks.
     pub(super) fn counted(self, device: &Device) -> Result<Segments> {
         let Some(counts) = &self.counts else { return Ok(self) };
         let counts = View::<u32>::wrap(counts.clone()).on(device)?.to_vec()?;
         let levels = self.levels.iter().zip(&counts[1..]).take_while(|(_, count)| **count > 0);
         let levels = levels.map(|(tasks, count)| Ok(tasks.rearranged(Layout::row_major(&[*count as usize, 4])?, 0)));
-        let long_rows = counts[0] as usize;
-        let bytes = if long_rows > 0 { self.bytes } else { 0 };
+        let (long_rows, bytes) = (counts[0] as usize, self.bytes);
         Ok(Segments { levels: levels.collect::<Result<_>>()?, long_rows, bytes, ..Segments::default() })
     }
 

@@ -15,6 +15,8 @@ use crate::{Layout, Result};
 
 /// Wider operands are done in slabs, so that the partial sums need no more memory than this.
 const SCRATCH_BYTES: usize = 512 << 20;
+/// The most memory to set aside for tasks that may be blank. With more, the product is long enough to wait for a count.
+const UNCOUNTED_BYTES: usize = 4 << 20;
 /// Keeps column numbers and the grid far from overflow.
 const MAX_SLAB: usize = 1 << 16;
 
@@ -96,8 +98,12 @@ fn choose(queue: &Queue, tasks: Tasks, rows: &Rows, job: &Gathered) -> Spmm {
 }
 
 pub(super) fn run(queue: &Queue, rows: &Rows, segments: &Segments, job: &Gathered) -> Result<()> {
-    let (width, slots) = (job.out.shape()[1], segments.levels.first().map_or(1, |level| level.shape()[0]));
-    let slab = (SCRATCH_BYTES / (slots * sum_type(job.x.dtype).size())).clamp(32, MAX_SLAB) / 32 * 32;
+    let (width, sum_bytes) = (job.out.shape()[1], sum_type(job.x.dtype).size());
+    let column_bytes = |segments: &Segments| segments.levels.first().map_or(1, |level| level.shape()[0]) * sum_bytes;
+    let waits = segments.has_blanks() && column_bytes(segments) > UNCOUNTED_BYTES / width && !queue.is_capturing()?;
+    let counted = waits.then(|| segments.clone().counted(&job.out.device)).transpose()?;
+    let segments = counted.as_ref().unwrap_or(segments);
+    let slab = (SCRATCH_BYTES / column_bytes(segments)).clamp(32, MAX_SLAB) / 32 * 32;
     let reuse = rows.reuse(queue, job)?;
     (0..width).step_by(slab).try_for_each(|first| {
         let part = |array: &RawArray| -> Result<RawArray> {
@@ -120,6 +126,14 @@ fn run_slab(queue: &Queue, rows: &Rows, segments: &Segments, reuse: Option<&Reus
         // SAFETY: the indices were checked against `x`, and each slot and each output has one task.
         unsafe { kernel.panel.launch((queue, &kernel), (args, chunks), rows, job) }
     };
+    let slots = &slots;
+    let later_levels = || {
+        let of_slots = |x| Gathered { terms: Terms::Consecutive, x, ..*job };
+        (1..slots.len())
+            .map(move |level| (Tasks::listed(&segments.levels[level]), of_slots(&slots[level - 1]), &slots[level]))
+    };
+    // Whatever can fail must do so before an output is stored.
+    later_levels().try_for_each(|(tasks, job, _)| queue.prepare(&choose(queue, tasks, rows, &job)))?;
     match reuse.filter(|reuse| reuse.serves(queue, rows, job)) {
         Some(reuse) => {
             reuse.sum_short_rows(queue, rows, job)?;
@@ -127,10 +141,7 @@ fn run_slab(queue: &Queue, rows: &Rows, segments: &Segments, reuse: Option<&Reus
         }
         None => segments.over_entries(rows).try_for_each(|tasks| launch(tasks, job, slots.first()))?,
     }
-    (1..slots.len()).try_for_each(|level| {
-        let job = Gathered { terms: Terms::Consecutive, x: &slots[level - 1], ..*job };
-        launch(Tasks::listed(&segments.levels[level]), &job, Some(&slots[level]))
-    })
+    later_levels().try_for_each(|(tasks, job, slots)| launch(tasks, &job, Some(slots)))
 }
 
 pub(super) fn kernels(target: &'static Target) -> Vec<Listed> {

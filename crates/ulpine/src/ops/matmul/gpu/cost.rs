@@ -223,7 +223,7 @@ impl Machine {
         let (side, extent) = (request.matrix_side(), Extent { m: m.min(n), n: m.max(n), ..request.extent });
         let (aligned, gathers) = ([1 - side, side].map(|side| request.looks_aligned(side)), request.gathers_vectors());
         let spread = Spread::new(request.dtype, extent, strands, !request.strided[side], aligned);
-        let (values, blocks) = (extent.outputs() as f64 * k as f64, spread.blocks() as f64);
+        let (values, blocks) = (extent.outputs() as f64 * k as f64, spread.blocks(request.dtype, extent) as f64);
         let lines = match spread.neighbours(request.dtype) {
             Some(neighbours) => EACH_LINE / f64::from(neighbours),
             None => f64::from(request.strided[1 - side] && !gathers) * EACH_LINE,

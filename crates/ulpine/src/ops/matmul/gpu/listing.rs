@@ -16,7 +16,7 @@ use super::patches::Patches;
 use super::redo::Redo;
 use super::shapes::{DIRECT_TILES, DOUBLES_SHAPES, FMA_SHAPES, TENSOR_SHAPES};
 use super::tensor::RedoPlan;
-use super::tiling::{Engine, TensorKernel, TensorShape};
+use super::tiling::TensorKernel;
 use super::vectors::{Source, Vectors};
 use crate::ops::registry::Listed;
 
@@ -109,10 +109,9 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
         for (i, shape) in
             TENSOR_SHAPES.into_iter().filter(|shape| shape.suits(target, encoding)).step_by(every).enumerate()
         {
-            let pair = TensorShape { engine: Engine::Hopper { resident: 1, paired: true }, ..shape };
             let kernel = TensorKernel {
                 encoding,
-                shape: if shape.maps(encoding) && shape.lends(encoding) { pair } else { shape },
+                shape,
                 readings: match shape.maps(encoding) {
                     true if shape.lends(encoding) => [Reading::AlongK, Reading::AcrossK],
                     true => [true, false].map(|along_k| Reading::Gathered { along_k }),
@@ -121,6 +120,10 @@ pub(crate) fn kernels(target: &'static Target) -> Vec<Listed> {
                 guarded: encoding.guarded().is_some(),
                 epilogue: turn(i, encoding.source()).1,
             };
+            if shape.maps(encoding) && shape.lends(encoding) {
+                let pair = TensorKernel { shape: shape.paired(), ..kernel.clone() };
+                kernels.push(Listed::new(format!("matmul-hopper-{shape}-pair-{name}"), pair, target));
+            }
             kernels.push(Listed::new(format!("matmul-{}-{shape}-{name}", shape.engine), kernel, target));
         }
     }

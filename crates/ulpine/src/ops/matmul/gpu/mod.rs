@@ -52,7 +52,7 @@ use plan::Plan;
 pub(super) use prepacked::Prepacked;
 use request::Request;
 use tensor::{Feed, RedoPlan, TensorRun};
-use tiling::{Engine, TensorShape};
+use tiling::TensorShape;
 use vectors::Spread;
 
 use super::Explanation;
@@ -196,7 +196,8 @@ impl<'a> GpuCall<'a> {
             Plan::Tensor { encoding, shape, segment_steps, .. } => {
                 let readings =
                     if shape.maps(encoding) { self.readings(product, shape, layers) } else { [Reading::Packed; 2] };
-                (Feed::Packed(encoding, self.paired(product, shape, readings, layers), readings), segment_steps)
+                let shape = shape.paired_if_faster(product, readings, layers, self.queue.info().multiprocessors);
+                (Feed::Packed(encoding, shape, readings), segment_steps)
             }
             Plan::Direct { shape, segment_steps } => (Feed::Direct(shape), segment_steps),
         };
@@ -210,40 +211,13 @@ impl<'a> GpuCall<'a> {
         let sides = [(Some(a), m), (self.packed_b.is_none().then(|| b.transposed()), n)];
         let mapped = sides.map(|(lines, count)| lines.map(|lines| (lines, Reading::of(&lines, count))));
         let unmapped = mapped.map(|side| matches!(side, Some((_, Reading::Packed))));
-        let request = Request { extent: Extent { batch: product.batch, m, n, k: product.k }, ..self.request };
+        let request = Request { extent: product.extent(), ..self.request };
         let gathers = unmapped != [false; 2] && Machine::of(self.queue).gathers(shape, &request, layers, unmapped);
         mapped.map(|side| match side {
             Some((lines, Reading::Packed)) if gathers => Reading::Gathered { along_k: lines.runs_along_rows() },
             Some((_, reading)) => reading,
             None => Reading::Packed,
         })
-    }
-
-    /// `shape`, in pairs if that is faster. Rows that straddle sectors take the copy engine so long that it falls behind
-    /// the tensor cores, and a pair leaves each block only half of B to copy.
-    fn paired(
-        &self,
-        product: &Product,
-        shape: TensorShape,
-        [a, b]: [Reading; 2],
-        layers: Option<usize>,
-    ) -> TensorShape {
-        let straddles = a.straddles(&product.a) || b.straddles(&product.b.transposed());
-        let multiprocessors = self.queue.info().multiprocessors as usize;
-        if !straddles
-            || !b.is_mapped()
-            || a.is_gathered()
-            || shape.tile.iter().any(|side| *side < 128)
-            || multiprocessors < 2
-        {
-            return shape;
-        }
-        let pair = TensorShape { engine: Engine::Hopper { resident: 1, paired: true }, ..shape };
-        // An odd row of tiles gets an idle partner.
-        let [alone, in_pairs] = [shape, pair].map(|shape| {
-            shape.tiles(product.batch * layers.unwrap_or(1), product.m, product.n).div_ceil(multiprocessors)
-        });
-        if in_pairs <= alone + alone / 8 { pair } else { shape }
     }
 
     /// The largest panel whose scratch memory is within the budget and can be had, with that memory and its size.

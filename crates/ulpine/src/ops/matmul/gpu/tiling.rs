@@ -49,6 +49,30 @@ impl TensorShape {
         layers * tile_count(self.tile, self.rows_walked(m), n)
     }
 
+    /// The same tile of the Hopper pipeline, in pairs.
+    pub(super) fn paired(self) -> TensorShape {
+        TensorShape { engine: Engine::Hopper { resident: 1, paired: true }, ..self }
+    }
+
+    /// Rows that straddle sectors take the copy engine so long that it falls behind the tensor cores. A pair leaves each
+    /// block only half of B to copy.
+    pub(super) fn paired_if_faster(
+        self,
+        product: &Product,
+        [a, b]: [Reading; 2],
+        layers: Option<usize>,
+        multiprocessors: u32,
+    ) -> TensorShape {
+        let can_pair =
+            b.is_mapped() && !a.is_gathered() && self.tile.iter().all(|side| *side >= 2 * GROUP) && multiprocessors > 1;
+        let straddles = a.straddles(&product.a) || b.straddles(&product.b.transposed());
+        // An odd row of tiles gets an idle partner.
+        let waves = |shape: TensorShape| {
+            shape.tiles(product.batch * layers.unwrap_or(1), product.m, product.n).div_ceil(multiprocessors as usize)
+        };
+        if can_pair && straddles && waves(self.paired()) <= waves(self) * 9 / 8 { self.paired() } else { self }
+    }
+
     /// The blocks in a cluster.
     pub(super) fn cluster(&self) -> u32 {
         1 + u32::from(matches!(self.engine, Engine::Hopper { paired: true, .. }))
@@ -228,5 +252,31 @@ impl Tiling {
     /// The tile's group of lines of this number on one side. Past the edge it repeats the last, whose results are ignored.
     pub(super) fn group(&self, tile: &Work, side: usize, number: impl Operand<u32>) -> Val<u32> {
         (tile.corner[side] / GROUP + number).min(([self.epilogue.m, self.epilogue.n][side] - 1) / GROUP)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::super::product::Matrices;
+    use super::super::shapes::TENSOR_SHAPES;
+    use super::*;
+
+    /// No result shows a pair, so this also holds the sizes at which the conformance suite expects one.
+    #[test]
+    fn blocks_pair_up_for_straddling_rows_unless_too_many_would_idle() {
+        let simulated = crate::Device::open("sim:sm_90a").unwrap().queue().unwrap().info().multiprocessors;
+        for ([m, n, k], multiprocessors, cluster) in [
+            ([2152, 2200, 328], 132, 2),
+            ([1096, 264, 136], simulated, 2),
+            ([2152, 2200, 336], 132, 1),
+            ([128, 1 << 20, 328], 132, 1),
+            ([2152, 2200, 328], 1, 1),
+        ] {
+            let a = Matrices { address: 0, batch_stride: 0, row_stride: k as i64, column_stride: 1 };
+            let (dtype, b, c, bias, tail) = (DType::F16, a.transposed(), a, None, None);
+            let product = Product { dtype, batch: 1, m, n, k, a, b, c, bias, alpha: 1.0, beta: 0.0, tail };
+            let shape = TENSOR_SHAPES[0].paired_if_faster(&product, [Reading::AlongK; 2], None, multiprocessors);
+            assert_eq!(shape.cluster(), cluster, "{m}x{n}x{k} on {multiprocessors}");
+        }
     }
 }
