@@ -98,7 +98,8 @@ impl Rectangle {
         unsafe {
             match (to[1], from[1], size_of::<T>()) {
                 (1, 0 | 1, _) if len * size_of::<T>() < LONG_LINE => match len * size_of::<T>() {
-                    ..4 => self.short_lines::<T, 1>(),
+                    ..2 => self.short_lines::<T, 1>(),
+                    2..4 => self.short_lines::<T, 2>(),
                     4..8 => self.short_lines::<T, 4>(),
                     8..16 => self.short_lines::<T, 8>(),
                     16..32 => self.short_lines::<T, 16>(),
@@ -125,33 +126,40 @@ impl Rectangle {
         }
     }
 
-    /// Contiguous lines, from such lines or from one element each, in moves of `BYTES` or of one element.
+    /// Contiguous lines, from such lines or from one element each, in moves of `BYTES` or of one element. Unless those
+    /// are cache lines, two of them cover a line.
     #[inline(always)]
     unsafe fn short_lines<T: Copy, const BYTES: usize>(self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.from.strides[1] == 0 { self.moves::<T, BYTES, true>() } else { self.moves::<T, BYTES, false>() }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn moves<T: Copy, const BYTES: usize, const REPEATS: bool>(self) {
         let ([lines, len], side) = (self.size, (BYTES / size_of::<T>()).max(1));
-        for line in 0..lines {
-            let (to, from) = self.at::<T>(line, 0);
+        let ((mut to, mut from), last) = (self.at::<T>(0, 0), len - side);
+        for _ in 0..lines {
             // SAFETY: every move lies in the line.
             unsafe {
-                // An opaque bound keeps the compiler from turning these into calls of the C library.
-                let (mut at, last) = (0, len - side);
+                let repeated = [from.read(); LINE_BYTES];
+                let put = |at| {
+                    to.add(at).copy_from_nonoverlapping(if REPEATS { repeated.as_ptr() } else { from.add(at) }, side)
+                };
+                put(0);
                 // After a line's first move, the others are aligned.
-                let mut step = if BYTES == LINE_BYTES { side - to.addr() % BYTES / size_of::<T>() } else { side };
-                if self.from.strides[1] == 0 {
-                    let values = [from.read(); 64];
-                    while at < last {
-                        to.add(at).copy_from_nonoverlapping(values.as_ptr(), side);
-                        at = last.min(at + std::mem::replace(&mut step, side));
-                    }
-                    to.add(last).copy_from_nonoverlapping(values.as_ptr(), side);
-                } else {
-                    while at < last {
-                        to.add(at).copy_from_nonoverlapping(from.add(at), side);
-                        at = last.min(at + std::mem::replace(&mut step, side));
-                    }
-                    to.add(last).copy_from_nonoverlapping(from.add(last), side);
+                let mut at = side - to.addr() % BYTES / size_of::<T>();
+                while BYTES == LINE_BYTES && at < last {
+                    put(at);
+                    // An opaque step keeps the compiler from turning these into a call of the C library.
+                    at = last.min(at + side);
+                }
+                if last > 0 {
+                    put(last);
                 }
             }
+            (to, from) = (to.wrapping_offset(self.to.strides[0]), from.wrapping_offset(self.from.strides[0]));
         }
     }
 
