@@ -92,7 +92,7 @@ impl Rectangle {
     unsafe fn copy<S: Simd, T: Copy>(self, simd: S) {
         let ([lines, len], [to, from]) = (self.size, [self.to.strides, self.from.strides]);
         let side = lines.min(len) * size_of::<T>();
-        let is_wide = side >= size_of::<S::u8s>();
+        let [is_wide, is_long] = [side, len * size_of::<T>()].map(|bytes| bytes >= size_of::<S::u8s>());
         let has_two_blocks = cfg!(target_arch = "x86_64") && side.min(size_of::<S::u8s>()) >= 2 * BLOCK_BYTES;
         // SAFETY: the caller's promise. Each vector's lanes are as wide as `T`, and x86 has two blocks only with AVX2.
         unsafe {
@@ -112,6 +112,9 @@ impl Rectangle {
                 (_, _, 2) if has_two_blocks => self.squares::<S, u16x16<S>>(simd),
                 (_, _, 4) if is_wide => self.squares::<S, S::u32s>(simd),
                 (_, _, 8) if is_wide => self.squares::<S, S::u64s>(simd),
+                (_, 4, 1) if lines == 4 && is_long => self.split_four::<S, S::u8s>(simd),
+                (_, 4, 2) if lines == 4 && is_long => self.split_four::<S, S::u16s>(simd),
+                (_, 4, 4) if lines == 4 && is_long => self.split_four::<S, S::u32s>(simd),
                 (_, 2, _) if lines == 2 => self.split::<T, 2>(),
                 (_, 3, _) if lines == 3 => self.split::<T, 3>(),
                 (_, 4, _) if lines == 4 => self.split::<T, 4>(),
@@ -201,6 +204,24 @@ impl Rectangle {
         }
     }
 
+    /// [`split`](Self::split) of four lines that fill a vector. The compiler's own loop leaves many elements to the end.
+    #[inline(always)]
+    unsafe fn split_four<S: Simd, V: SimdBase<S>>(self, simd: S) {
+        for index in starts(self.size[1], V::LEN) {
+            let (to, from) = self.at::<V::Element>(0, index);
+            // SAFETY: a vector of each line lies in the rectangle.
+            unsafe {
+                let (even, odd) = load::<S, V>(simd, from).deinterleave(load::<S, V>(simd, from.add(V::LEN)));
+                let from = from.add(2 * V::LEN);
+                let later = load::<S, V>(simd, from).deinterleave(load::<S, V>(simd, from.add(V::LEN)));
+                let ((first, third), (second, fourth)) = (even.deinterleave(later.0), odd.deinterleave(later.1));
+                for (line, vector) in (0..).zip([first, second, third, fourth]) {
+                    store(vector, to.offset(line * self.to.strides[0]));
+                }
+            }
+        }
+    }
+
     /// Undoes [`split`](Self::split).
     #[inline(always)]
     unsafe fn weave<T: Copy, const N: usize>(self) {
@@ -222,17 +243,11 @@ impl Rectangle {
         let ([lines, len], width) = (self.size, size_of::<V::Element>());
         let height = if width < 4 { BLOCK_BYTES / width } else { V::LEN };
         let (to_stride, from_stride) = (self.to.strides[0], self.from.strides[1]);
-        // Where lines follow each other, the processor's own prefetching is enough.
-        let (fetches_to, fetches_from) = (to_stride != len as isize, from_stride != lines as isize);
         for top in starts(lines, V::LEN) {
             for index in starts(len, V::LEN) {
                 let (mut to, from) = self.at::<V::Element>(top, index);
                 let source = |lane: usize| from.wrapping_offset(lane as isize * from_stride);
-                let fetch = |lane: usize| {
-                    if fetches_from {
-                        prefetch(source(lane).wrapping_byte_add(LINE_BYTES));
-                    }
-                };
+                let fetch = |lane: usize| prefetch(source(lane).wrapping_byte_add(LINE_BYTES));
                 for band in 0..V::LEN / height {
                     let mut vectors = [V::splat(simd, V::Element::default()); MAX_LANES];
                     // SAFETY: the square lies in the rectangle, and the caller vouches for the vector.
@@ -248,9 +263,7 @@ impl Rectangle {
                             transpose(&mut vectors);
                         }
                         for vector in 0..height {
-                            if fetches_to {
-                                prefetch(to.wrapping_byte_add(2 * LINE_BYTES));
-                            }
+                            prefetch(to.wrapping_byte_add(2 * LINE_BYTES));
                             store(vectors[vector], to);
                             to = to.wrapping_offset(to_stride);
                         }
