@@ -81,7 +81,7 @@ impl Tile {
         let has_loops = actions().any(|action| !matches!(action, Action::Load(..)));
         let has_math = actions().any(|action| matches!(action, Action::Apply(Portable(_) | Library(_))));
         let is_copied = |operand: &&Operand| {
-            operand.strides[inner][0].abs() > 1 || (has_folds && !geometry.is_linear(operand, inner))
+            operand.strides[inner][0].abs() > 1 || (has_folds && !across && !geometry.is_linear(operand, ALONG))
         };
         let copied: usize = geometry.operands.iter().filter(is_copied).map(|operand| operand.element_bytes).sum();
         // Arithmetic is quick enough to feel the cost of starting a piece, and seldom needs a run for its values.
