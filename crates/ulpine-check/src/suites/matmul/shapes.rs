@@ -5,9 +5,9 @@ use ulpine::{Determinism, Layout, Matmul};
 
 use super::inputs;
 use super::problem::{Problem, Size, labelled};
-use super::runs::{each_kernel, same_by_level};
+use super::runs::{Run, each_kernel, same_by_level};
 use crate::support::{Placed, Placement, Random, same_bits};
-use crate::{Checked, Context, Stop, Suite, check};
+use crate::{Checked, Context, Need, Stop, Suite, check};
 
 /// Each side of a tile, of a step along K, of a segment, and of the least K for tensor cores.
 const RAGGED: [Size; 13] = [
@@ -46,6 +46,7 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Layouts", LAYOUTS.map(|(a, b, c)| (format!("{a}-{b}-{c}"), [a, b, c])), layouts).at_each_precision();
     suite.case("ZeroStrides", zero_strides).at_each_precision();
     suite.cases("Batches", BATCHES, batches).at_each_precision();
+    suite.case("StackedBatch", stacked_batch).requires(Need::Gpu);
 }
 
 fn ragged(context: &Context, &size: &Size) -> Checked {
@@ -130,6 +131,30 @@ fn batches(context: &Context, shapes: &[&[usize]; 2]) -> Checked {
             check!(result.shape() == shape, "the result has shape {:?}; expected {shape:?}", result.shape());
             same_bits(&result.to_vec()?, &runs[0].values)?;
         }
+    }
+    Ok(())
+}
+
+/// Many small transposed matrices by one B are copied into a tall one, if the result allows and the budget has room.
+fn stacked_batch(context: &Context) -> Checked {
+    let (device, [batch, m, n, k]) = (&context.device, [342, 12, 20, 15]);
+    let (problem, copy_bytes) = (Problem::<f32>::normal(8, [batch * m, n, k]), 4 * batch * m * k);
+    let stack = problem.a.to_shape((batch, m, k)).expect("the counts agree");
+    let turned = device.upload(&stack.permuted_axes([0, 2, 1]).as_standard_layout())?;
+    let (a, b) = (turned.permuted(&[0, 2, 1])?, device.upload(&problem.b)?);
+    let run = |budget, placement| {
+        let call = Matmul::new().determinism(Determinism::Runs).scratch_budget(budget);
+        let names = call.kernels(&a, &b)?;
+        let tiled = names.iter().find(|name| name.contains("128x")).ok_or_else(|| Stop::failed("no large tile"))?;
+        Run::of(&call.kernel(tiled), &a.view(), &b, Placed::poisoned(device, &[batch, m, n], placement)?)
+    };
+    let copied = run(2 * copy_bytes, Placement::RowMajor)?;
+    let bytes = copied.how.scratch_bytes as usize;
+    check!(bytes == copy_bytes, "it took {bytes} bytes of scratch; expected the copy's {copy_bytes}");
+    problem.judge(&copied.values, &copied.how)?;
+    for uncopied in [run(copy_bytes, Placement::RowMajor)?, run(2 * copy_bytes, Placement::Transposed)?] {
+        check!(uncopied.how.scratch_bytes == 0, "it took {} bytes; expected no copy", uncopied.how.scratch_bytes);
+        uncopied.same_as(&copied)?;
     }
     Ok(())
 }

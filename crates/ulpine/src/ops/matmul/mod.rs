@@ -27,7 +27,7 @@ use crate::device::Queue;
 use crate::error::ensure;
 use crate::ops::copy::copy_raw;
 use crate::policy::{Policy, Settings};
-use crate::{Array, DType, Determinism, Device, Error, Precision, Result, Strided, View};
+use crate::{Array, DType, Determinism, Error, Precision, Result, Strided, View};
 
 const CPU_KERNEL: &str = "cpu";
 /// GPU kernels count the segments of K in 32 bits. Only a broadcast operand can be longer than this.
@@ -267,16 +267,12 @@ impl Call<'_> {
         }
 
         let mut operands = [readable(self.a, "a", out)?, readable(self.b.values, "b", out)?];
-        for (side, operand) in operands.iter_mut().enumerate() {
-            if gpu.as_ref().is_some_and(|gpu| gpu.gathers(side, operand)) {
-                match along_k(operand, side, device) {
-                    Err(Error::OutOfMemory(_)) => {}
-                    copy => *operand = Cow::Owned(copy?),
-                }
-            }
+        let bias = self.bias.map(|bias| readable(bias, "bias", out)).transpose()?;
+        if let Some(gpu) = &mut gpu {
+            let rows = |[a, b]: [&RawArray; 2]| self.shapes.rows_in_product([a, b, out], bias.as_deref(), self.tail);
+            gpu.gather(&mut operands, device, rows)?;
         }
         let [a, b] = &operands;
-        let bias = self.bias.map(|bias| readable(bias, "bias", out)).transpose()?;
         out.begin_write(device, "out")?;
         // A `beta` that rounds to 0 must not read `out` either.
         let rounded = |scalar: f64| if out.dtype == DType::F64 { scalar } else { f64::from(scalar as f32) };
@@ -303,15 +299,4 @@ fn readable<'a>(input: &'a RawArray, name: &str, out: &RawArray) -> Result<Cow<'
     }
     let copy = RawArray::uninit(&out.device, input.dtype, input.shape())?;
     copy_raw(&copy, input).map(|()| Cow::Owned(copy))
-}
-
-/// A copy of A (side 0) or B that is contiguous along K.
-fn along_k(operand: &RawArray, side: usize, device: &Device) -> Result<RawArray> {
-    let rank = operand.layout.rank();
-    let mut order = Vec::from_iter(0..rank);
-    order.swap(rank.saturating_sub(1 + side), rank - 1);
-    let turned = |array: &RawArray| array.layout.permuted(&order).map(|layout| array.rearranged(layout, 0));
-    let lines = turned(operand)?;
-    let copy = RawArray::uninit(device, lines.dtype, lines.shape())?;
-    copy_raw(&copy, &lines).and_then(|()| turned(&copy))
 }

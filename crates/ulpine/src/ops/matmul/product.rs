@@ -218,20 +218,14 @@ impl Shapes {
         &self.result
     }
 
-    /// Calls `run` on batches that together cover the result: one, unless the leading axes cannot be merged.
-    ///
-    /// The arrays have these shapes, and the bias and the tail's arrays broadcast to the result's.
-    pub(super) fn for_each_product(
+    /// Each array as a stack, the leading axes that cannot be merged further, and the rows.
+    #[inline(always)]
+    fn merged<'a>(
         &self,
-        [a, b, c]: [&RawArray; 3],
-        bias: Option<&RawArray>,
-        tail: Option<Tail<&RawArray>>,
-        [alpha, beta]: [f64; 2],
-        mut run: impl FnMut(&Product) -> Result<()>,
-    ) -> Result<()> {
-        if c.layout.is_empty() {
-            return Ok(());
-        }
+        [a, b, c]: [&'a RawArray; 3],
+        bias: Option<&'a RawArray>,
+        tail: Option<Tail<&'a RawArray>>,
+    ) -> ([Stack<'a>; ARRAYS], SmallVec<[Axis; 2]>, Axis) {
         let (k, outputs) = (Some(self.k), [self.m, self.n]);
         let mut stacks = [Stack::of(c, outputs); ARRAYS];
         (stacks[0], stacks[1]) = (Stack::of(a, [self.m, k]), Stack::of(b, [k, self.n]));
@@ -259,6 +253,35 @@ impl Shapes {
             axes.pop();
         }
         rows.strides[1] = stacks[1].row_stride;
+        (stacks, axes, rows)
+    }
+
+    /// The `m` of the products that [`for_each_product`](Self::for_each_product) makes of these arrays.
+    pub(super) fn rows_in_product(
+        &self,
+        arrays: [&RawArray; 3],
+        bias: Option<&RawArray>,
+        tail: Option<Tail<&RawArray>>,
+    ) -> usize {
+        let (_, _, rows) = self.merged(arrays, bias, tail);
+        rows.size
+    }
+
+    /// Calls `run` on batches that together cover the result: one, unless the leading axes cannot be merged.
+    ///
+    /// The arrays have these shapes, and the bias and the tail's arrays broadcast to the result's.
+    pub(super) fn for_each_product(
+        &self,
+        [a, b, c]: [&RawArray; 3],
+        bias: Option<&RawArray>,
+        tail: Option<Tail<&RawArray>>,
+        [alpha, beta]: [f64; 2],
+        mut run: impl FnMut(&Product) -> Result<()>,
+    ) -> Result<()> {
+        if c.layout.is_empty() {
+            return Ok(());
+        }
+        let (stacks, mut axes, rows) = self.merged([a, b, c], bias, tail);
         let longest = (0..axes.len()).max_by_key(|&i| axes[i].size);
         let batch = longest.map_or(Axis::SINGLE, |i| axes.remove(i));
 

@@ -9,6 +9,7 @@ mod doubles;
 mod epilogue;
 mod feed;
 mod fma;
+mod gather;
 mod grid;
 mod guard;
 mod hopper;
@@ -89,6 +90,8 @@ pub(super) struct GpuCall<'a> {
     packed_b: Option<PackedLines>,
     plan: Plan,
     scratch_budget: usize,
+    /// The size of an operand that was copied first, which counts as scratch memory.
+    gathered_values: usize,
 }
 
 impl<'a> GpuCall<'a> {
@@ -125,7 +128,7 @@ impl<'a> GpuCall<'a> {
             ))
         })?;
         let packed_b = packed_b.map(|packed| packed.begin_read(queue)).transpose()?;
-        Ok(GpuCall { queue, request, ranking, packed_b, plan, scratch_budget })
+        Ok(GpuCall { queue, request, ranking, packed_b, plan, scratch_budget, gathered_values: 0 })
     }
 
     pub(super) fn kernels(&self) -> Vec<String> {
@@ -135,14 +138,6 @@ impl<'a> GpuCall<'a> {
     /// Uses the plan of this name, if the policy allows it.
     pub(super) fn force(&mut self, name: &str) -> bool {
         self.ranking.plans.iter().find(|plan| plan.to_string() == name).map(|plan| self.plan = *plan).is_some()
-    }
-
-    /// Whether A (side 0) or B is better copied first, so that it runs along K. That changes no bit.
-    pub(super) fn gathers(&self, side: usize, operand: &RawArray) -> bool {
-        matches!(self.plan, Plan::Vectors { .. })
-            && side != self.request.matrix_side()
-            && self.request.gathers_vectors()
-            && operand.layout.len().saturating_mul(operand.dtype.size()) <= self.scratch_budget
     }
 
     /// Queues one of the call's products. With an `explanation` to fill, it also waits for it.
@@ -169,7 +164,7 @@ impl<'a> GpuCall<'a> {
         }
         if let Some(explanation) = explanation {
             (explanation.kernel, explanation.precision) = (self.plan.to_string(), self.plan.precision());
-            explanation.scratch_bytes = explanation.scratch_bytes.max(bytes as u64);
+            explanation.scratch_bytes = explanation.scratch_bytes.max((bytes + self.gathered_bytes()) as u64);
         }
         Ok(())
     }
@@ -224,7 +219,8 @@ impl<'a> GpuCall<'a> {
     ///
     /// K is never cut, so the bits do not depend on the panels.
     fn panels(&self, product: &Product, steps: &Steps) -> Result<([usize; 3], Buffer, usize)> {
-        let budget = self.scratch_budget.min(TensorRun::allowance(self.request.extent));
+        let allowance = TensorRun::allowance(self.request.extent) - self.gathered_values * size_of::<f32>();
+        let budget = allowance.min(self.scratch_budget - self.gathered_bytes());
         let mut size = [product.batch, product.m, product.n];
         loop {
             let smaller = halved(size);

@@ -95,6 +95,17 @@ impl Plan {
             if target.warpgroup_mma || !encoding.pays(target))
     }
 
+    /// The rows of a tall product that each tile takes, or 1 if it has no tiles. Thin ones take it transposed.
+    pub(super) fn rows_in_tile(&self) -> usize {
+        (match *self {
+            Plan::Chains { .. } | Plan::Dots | Plan::Patches | Plan::Vectors { .. } => 1,
+            Plan::Fma { shape, .. } => shape.tile[usize::from(shape.is_thin())],
+            Plan::Doubles { shape, .. } => shape.tile[usize::from(shape.is_thin())],
+            Plan::Tensor { shape: TensorShape { tile, .. }, .. }
+            | Plan::Direct { shape: DirectShape { tile, .. }, .. } => tile[0],
+        }) as usize
+    }
+
     /// The sums that it keeps for each output.
     pub(super) fn sums(&self) -> usize {
         if self.order() == Order::Refined { 2 } else { 1 }
