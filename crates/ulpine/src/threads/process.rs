@@ -32,7 +32,8 @@ cfg_select! {
                 if page == libc::MAP_FAILED {
                     return null_mut();
                 }
-                if libc::madvise(page, 1, libc::MADV_WIPEONFORK) != 0 {
+                // An emulator that accepts advice which does not exist may ignore any.
+                if libc::madvise(page, 1, -1) == 0 || libc::madvise(page, 1, libc::MADV_WIPEONFORK) != 0 {
                     libc::munmap(page, 1);
                     return null_mut();
                 }
