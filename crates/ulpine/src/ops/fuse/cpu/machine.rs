@@ -188,12 +188,14 @@ impl<'a> Machine<'a> {
         let [copy, scratch] = [0, 1].map(|run| self.in_run(self.script.runs + run, Extent::Element, piece));
         let [mut values, copy] = [self.values[line.operands[0]], copy].map(|grid| self.ordered(grid, Extent::Element));
         let (level, size) = (self.locals.level, self.order(Extent::Element).map(|space| piece.size[space]));
-        if !values.is_contiguous([1, size[1]]) {
+        let (width, is_copied) = (self.script.lines[line.operands[0]].width, !values.is_contiguous([1, size[1]]));
+        if is_copied {
             // SAFETY: the caller's promise that the operand is valid, and the run has room for it.
-            unsafe { copy_rectangle(level, self.script.lines[line.operands[0]].width, copy, values, size) };
+            unsafe { copy_rectangle(level, width, copy, values, size) };
             values = copy;
         }
-        let is_far = self.is_far(self.script.lines[line.operands[0]].width);
+        let is_far =
+            self.is_far(width) && !is_copied && values.pointer != self.own_place(line.operands[0], piece).pointer;
         Forest { level, values, size, across: self.tile.across, is_far, scratch: scratch.pointer }
     }
 
