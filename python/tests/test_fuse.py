@@ -201,15 +201,18 @@ def test_reductions_are_numpys(name):
 
 
 @pytest.mark.parametrize("shape", [(1,), (1, 1), (1, 0), (1, 70_000), (3, 1, 500), (40, 1), (1, 5_000_001)])
-def test_the_extreme_of_one_value_is_its_first(shape):
+@pytest.mark.parametrize("where", DEVICES)
+def test_the_extreme_of_one_value_is_its_first(where, shape):
+    shape = tuple(min(side, 70_000) for side in shape) if where.startswith("sim") else shape
     x, axis = np.random.default_rng(4).random(shape, "float32"), shape.index(1)
 
     def results(m, x):
         kept = m.argmin(x, axis, keepdims=True)
         return m.argmax(x, axis), kept + x, m.sum(kept + 1, axis), m.cumsum(kept + 1, -1), m.max(x, axis)
 
-    alone = up.argmax(x, axis), np.argmax(x, axis)
-    for found, expected in [alone, *zip(up.fuse(lambda x: results(up, x))(x), results(np, x), strict=True)]:
+    alone = up.argmax(x, axis, device=where), np.argmax(x, axis)
+    fused = up.fuse(lambda x: results(up, x))(x, device=where)
+    for found, expected in [alone, *zip(fused, results(np, x), strict=True)]:
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
