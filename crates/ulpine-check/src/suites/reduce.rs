@@ -27,6 +27,7 @@ const SMALL: &[(&str, Rows)] = &[
     ("odd-columns", ([5, 9000], (&[1, 5], 0))),
     ("ragged-columns", ([30, 20], (&[1, 32], 0))),
     ("many-blocks", ([1, 300_001], (&[0, 1], 0))),
+    ("interleaved-past-a-cluster", ([2, 270_001], (&[1, 2], 0))),
 ];
 
 const LARGE: &[(&str, Rows)] = &[

@@ -48,6 +48,17 @@ fn arrange_columns(program: &Program, geometry: &mut Geometry) {
     }
 }
 
+/// Whether some array has elements of neighbouring rows in one sector, nearer than its neighbours along a row.
+pub(super) fn has_interleaved_rows(geometry: &Geometry) -> bool {
+    streamed(geometry).any(|operand| is_denser(operand, operand.strides[ROWS][0], operand.strides[ALONG][0]))
+}
+
+/// Whether the array's neighbours at `stride` share a sector, and are nearer than those at `other`.
+fn is_denser(operand: &Operand, stride: i64, other: i64) -> bool {
+    let bytes = |stride: i64| stride.unsigned_abs().saturating_mul(operand.element_bytes as u64);
+    (1..bytes(other).min(SECTOR_BYTES as u64)).contains(&bytes(stride))
+}
+
 /// The arrays whose elements differ along a row.
 fn streamed(geometry: &Geometry) -> impl Iterator<Item = &Operand> {
     geometry.operands.iter().filter(|operand| operand.element_bytes > 0 && operand.strides[ALONG][0] != 0)
@@ -56,10 +67,9 @@ fn streamed(geometry: &Geometry) -> impl Iterator<Item = &Operand> {
 /// A slower axis of `space` along which some array's neighbours share a sector, and are nearer than along the fastest.
 fn denser_axis(geometry: &Geometry, space: usize) -> Option<usize> {
     streamed(geometry).find_map(|operand| {
-        let bytes =
-            |axis: usize| operand.strides[space][axis].unsigned_abs().saturating_mul(operand.element_bytes as u64);
-        let is_denser = |&axis: &usize| (1..bytes(0).min(SECTOR_BYTES as u64)).contains(&bytes(axis));
-        (1..geometry.sizes[space].len()).filter(is_denser).min_by_key(|&axis| bytes(axis))
+        let strides = &operand.strides[space];
+        let denser = (1..strides.len()).filter(|&axis| is_denser(operand, strides[axis], strides[0]));
+        denser.min_by_key(|&axis| strides[axis].unsigned_abs())
     })
 }
 

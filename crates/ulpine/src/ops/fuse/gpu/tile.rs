@@ -1,5 +1,6 @@
 //! How a block's threads share a tile of rows, and the choice of that tile. No choice here changes a bit.
 
+use super::arrange::has_interleaved_rows;
 use crate::Target;
 use crate::expr::program::{Action, Extent, Primitive, Program, Step};
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, ROWS};
@@ -29,6 +30,8 @@ pub(in crate::ops::fuse) struct Tile {
     pub resident_threads: usize,
     /// Whether blocks prefetch for later ones, since they spend too long computing or waiting to keep the memory busy.
     pub looks_ahead: bool,
+    /// Whether neighbouring rows share an array's sectors, so that their blocks should run together.
+    shares_sectors: bool,
 }
 
 /// Which blocks share a row's collective steps.
@@ -155,18 +158,23 @@ impl Tile {
             _ => 384,
         };
         let looks_ahead = !across && burden.instructions >= 8 * burden.streamed_bytes;
+        let (threads, reach) = ([1, 1], Reach::Block);
         let tile =
-            Tile { across, vector, steps: 1, threads: [1, 1], reach: Reach::Block, resident_threads, looks_ahead };
+            Tile { across, vector, steps: 1, threads, reach, resident_threads, looks_ahead, shares_sectors: false };
         let (counts, lanes) = ([ROWS, ALONG].map(|space| geometry.count(space).max(1)), target.lanes as usize);
         // A row that is needed twice stays on the chip if it can.
         let is_whole = !program.only_reduces() || counts[ROWS] * counts[ALONG] <= ONE_LAUNCH;
         let most_blocks = if is_whole { target.cluster_blocks as usize } else { 0 };
-        match (across, program.rounds) {
+        let tile = match (across, program.rounds) {
             (true, 0) => tile.turning(counts, &burden, lanes),
             (true, _) => tile.across_rows(counts, held, lanes, if program.has_scan() { 0 } else { most_blocks }),
             (false, 0) => tile.elementwise(counts, &burden),
             (false, _) => tile.along_rows(counts, &burden, program, lanes, most_blocks),
-        }
+        };
+        // Taken row after row, a transposed array that outgrows the cache would come from memory again for each row.
+        let is_cut = !across && tile.reach == Reach::Block && tile.blocks(geometry).iter().all(|&blocks| blocks > 1);
+        let shares_sectors = is_cut && has_interleaved_rows(geometry);
+        Tile { shares_sectors, looks_ahead: tile.looks_ahead && !shares_sectors, ..tile }
     }
 
     /// Small blocks with about 32 bytes in flight for each thread, which is what hides the memory's latency.
@@ -286,7 +294,11 @@ impl Tile {
 
     /// The space that block numbers run through first.
     pub(super) fn fastest_blocks(&self) -> usize {
-        if self.reach == Reach::Cluster { ALONG } else { self.vector_space() }
+        match self.reach {
+            Reach::Cluster => ALONG,
+            _ if self.shares_sectors => ROWS,
+            _ => self.vector_space(),
+        }
     }
 
     /// The space in which a vector's elements are neighbours.
