@@ -5,7 +5,9 @@
 use std::ops::Range;
 
 use super::epilogue::{finish, is_bare, room_for_sums};
-use super::kernel::{PAGE_BYTES, Strip, dot_segments, multiply_by_columns, multiply_by_rows};
+use super::kernel::{
+    ABREAST, PAGE_BYTES, Strip, dot_segments, multiply_abreast, multiply_by_columns, multiply_by_rows,
+};
 use super::matrix::{Matrix, Stored};
 use super::pack::pack;
 use super::plan::{Feed, PACKED_ROWS, Plan};
@@ -85,6 +87,11 @@ impl<'a, E: Stored> Worker<'a, E> {
             // SAFETY: the feed is the one for it, and every segment but the last is whole.
             unsafe { self.sum_in_lanes(block, segments.start..first, sink) };
         }
+        while self.plan.is_abreast && first + ABREAST <= segments.end.min((k - 1) / SEGMENT) {
+            // SAFETY: the plan is the one for it, and these segments come before the last, so they are whole.
+            unsafe { self.sum_abreast(block, first, sink) };
+            first += ABREAST;
+        }
         let depth = self.plan.depth;
         let (mut start, end) = (first * SEGMENT, k.min(segments.end * SEGMENT));
         // Where K is empty, the one empty step writes zeros.
@@ -119,6 +126,27 @@ impl<'a, E: Stored> Worker<'a, E> {
                 unsafe { dot_segments(self.plan.level, a, b, [count, block.columns], &deliver) };
             }
         }
+    }
+
+    /// # Safety
+    /// As for [`Self::sum_segments`], with [`ABREAST`] whole segments from `first` and a plan that takes them so.
+    unsafe fn sum_abreast(&self, block: Block, first: usize, sink: Sink<E::Sum>) {
+        let ((a, b), (target, add)) = (self.operands(block), self.target(block, sink, first));
+        let strip = Strip {
+            rows: block.rows,
+            columns: block.columns,
+            depth: ABREAST * SEGMENT,
+            a: a.cast().starting_at(0, first * SEGMENT),
+            b: b.cast().starting_at(first * SEGMENT, 0),
+            resume: None,
+            target,
+            add,
+            apart: matches!(sink, Sink::Apart { .. }),
+            prefetch: self.plan.b_is_far,
+            b_ahead: (0, 0),
+        };
+        // SAFETY: such a plan has full-width operands and a B with contiguous rows, and the target covers the block.
+        unsafe { multiply_abreast(self.plan.level, &strip) }
     }
 
     /// Advances every chain of the block over `ks`.

@@ -154,7 +154,11 @@ impl<E: Stored> Team<'_, E> {
         let totals = Matrix::row_major(self.scratch.at(self.threads.count(), 0), n);
         let sums = Matrix { batch_stride: (m * n) as isize, ..totals.starting_at(m, 0) };
         let (segments, round) = (k.div_ceil(SEGMENT), HELD_SUMS / (m * n) - 1);
-        let unit = if self.plan.feed == plan::Feed::Segments { self.plan.lanes } else { 2 };
+        let unit = match self.plan.feed {
+            plan::Feed::Segments => self.plan.lanes,
+            _ if self.plan.is_abreast => kernel::ABREAST,
+            _ => 2,
+        };
         for batch in 0..batch {
             let block = Block { batch, row: 0, column: 0, rows: m, columns: n };
             for first in (0..segments).step_by(round) {

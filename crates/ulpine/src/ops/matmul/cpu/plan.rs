@@ -1,6 +1,6 @@
 //! Chooses how a product is cut up and fed to the kernels. No choice here changes a bit of the result.
 
-use super::kernel::{PAGE_BYTES, TILE_ROWS, widths};
+use super::kernel::{ABREAST, PAGE_BYTES, TILE_ROWS, widths};
 use super::matrix::{Matrix, Stored};
 use super::{Job, SEGMENT};
 use crate::simd::Level;
@@ -47,6 +47,8 @@ pub(super) struct Plan {
     pub(super) panel: usize,
     pub(super) feed: Feed,
     pub(super) pack_a: bool,
+    /// Whether the outputs fill one vector at most, so that several segments are summed side by side.
+    pub(super) is_abreast: bool,
     /// Whether B is too large to be in a cache already.
     pub(super) b_is_far: bool,
     /// How much of K is multiplied across the whole block before going on.
@@ -97,6 +99,7 @@ impl Plan {
             panel,
             feed,
             pack_a: packs_a(job) || (feed == Feed::Columns && a.column_stride != 1),
+            is_abreast: feed == Feed::Rows && k > ABREAST * SEGMENT && m == 1 && n <= lanes,
             b_is_far: k.saturating_mul(n) > FAR_BYTES / size,
             depth: match feed {
                 _ if stream => STREAMS * m.div_ceil(TILE_ROWS).next_power_of_two().min(2),

@@ -90,7 +90,7 @@ unsafe fn multiply_plainly<E: Stored<Sum: Fma>>(job: &Job<E>) {
 }
 
 /// The largest batch, m, n and k of each kind of shape.
-const SHAPES: [[usize; 4]; 11] = [
+const SHAPES: [[usize; 4]; 12] = [
     [3, 4, 4, 4],
     [40, 9, 20, 20],
     [2, 70, 70, 300],
@@ -102,6 +102,7 @@ const SHAPES: [[usize; 4]; 11] = [
     [2, 2, 2, 20_000],
     [1, 9, 30, 9000],
     [1, 1, 200, 5000],
+    [2, 1, 8, 9000],
 ];
 
 /// Any size up to one of [`SHAPES`], which take turns.
@@ -158,7 +159,11 @@ fn check<E: Stored<Sum: Fma> + bytemuck::Pod>(
                 paths.insert("small".to_owned());
             } else if batch * m * n > 0 {
                 let plan = Plan::new(level, &job, count);
-                let way = if plan.depth < SEGMENT { "streamed" } else { "whole" };
+                let way = match () {
+                    () if plan.is_abreast => "abreast",
+                    () if plan.depth < SEGMENT => "streamed",
+                    () => "whole",
+                };
                 paths.insert(format!("{:?} {way}{}", plan.feed, if plan.split_k { " split" } else { "" }));
             }
         }
@@ -170,7 +175,7 @@ fn check<E: Stored<Sum: Fma> + bytemuck::Pod>(
 fn full_width_types_follow_the_order_on_every_path() {
     for paths in [check::<f32>(880, any_size), check::<f64>(880, any_size)] {
         assert!(paths.contains("small"));
-        for path in ["Packed whole", "Rows whole", "Rows streamed", "Columns whole", "Segments whole"] {
+        for path in ["Packed whole", "Rows whole", "Rows streamed", "Rows abreast", "Columns whole", "Segments whole"] {
             assert!(paths.contains(path) && paths.contains(&format!("{path} split")), "{path} is not in {paths:?}");
         }
     }

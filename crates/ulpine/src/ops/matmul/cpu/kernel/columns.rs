@@ -1,18 +1,13 @@
-//! The register kernels. In each of them a lane holds one chain of FMAs, in ascending k.
+//! Kernels for a B with contiguous columns, which they transpose in registers.
 
 use std::mem::MaybeUninit;
 
 use fearless_simd::prelude::*;
 
-use super::SEGMENT;
-use super::matrix::{Matrix, Sum, Vector};
-use crate::simd::{LINE_BYTES, Level, MAX_LANES, load_first, on_level, prefetch, prefetch_run, store_first, transpose};
-
-/// Rows of a register tile. Six by four vectors fill 32 registers, and six by two fill 16.
-pub(super) const TILE_ROWS: usize = 6;
-
-/// The processor prefetches by itself only within one of these.
-pub(super) const PAGE_BYTES: usize = 4096;
+use super::super::SEGMENT;
+use super::super::matrix::{Matrix, Sum, Vector};
+use super::{PAGE_BYTES, Strip, TILE_ROWS, for_rows};
+use crate::simd::{LINE_BYTES, Level, MAX_LANES, load_first, on_level, prefetch, prefetch_run, transpose};
 
 /// How far ahead each column of B is fetched, where a vector has too many for the hardware prefetcher.
 const AHEAD_BYTES: usize = 512;
@@ -25,198 +20,18 @@ const fn is_widest<S: Simd>() -> bool {
     <S::u8s as SimdBase<S>>::LEN == LINE_BYTES
 }
 
-const fn tile_vectors<S: Simd>() -> usize {
-    match <S::u8s as SimdBase<S>>::LEN {
-        64 => 4,
-        _ if cfg!(target_arch = "aarch64") => 4,
-        32 => 2,
-        // No FMA instruction: emulating one takes every register.
-        _ => 1,
-    }
-}
-
 #[inline(always)]
 fn lanes<S: Simd, T: Sum>(_: S) -> usize {
     Vector::<S, T>::LEN
-}
-
-/// The lanes of a vector of `T`, and the columns of a register tile.
-pub(super) fn widths<T: Sum>(level: Level) -> (usize, usize) {
-    fn on<S: Simd, T: Sum>(_: S) -> (usize, usize) {
-        (Vector::<S, T>::LEN, Vector::<S, T>::LEN * tile_vectors::<S>())
-    }
-    on_level!(level, simd => on::<_, T>(simd))
-}
-
-/// Some rows of A times some columns of B, over a stretch of K.
-#[derive(Clone, Copy)]
-pub(super) struct Strip<T> {
-    pub(super) rows: usize,
-    pub(super) columns: usize,
-    pub(super) depth: usize,
-    pub(super) a: Matrix<T>,
-    /// Cut into panels as wide as a register tile, which lie `batch_stride` apart.
-    pub(super) b: Matrix<T>,
-    /// The chains so far, if the segment was begun by an earlier call.
-    pub(super) resume: Option<Matrix<T>>,
-    /// Has contiguous rows.
-    pub(super) target: Matrix<T>,
-    /// Whether the chains are added to `target`, or replace it.
-    pub(super) add: bool,
-    /// Whether each segment has its own matrix in the batch `target`, and is not added to the one before.
-    pub(super) apart: bool,
-    /// Whether to fetch ahead into the cache: the target and the next rows of A, or else B's contiguous columns.
-    pub(super) prefetch: bool,
-    /// The first and the number of rows of B to fetch likewise.
-    pub(super) b_ahead: (usize, usize),
-}
-
-/// Calls `$kernel` with the least row count that is compiled and covers the strip. Spare rows repeat the last one.
-macro_rules! for_rows {
-    ($rows:expr, $kernel:ident::<$($before:tt),*>$arguments:tt) => {
-        match $rows {
-            1 => $kernel::<$($before,)* 1>$arguments,
-            2 => $kernel::<$($before,)* 2>$arguments,
-            3 | 4 => $kernel::<$($before,)* 4>$arguments,
-            _ => $kernel::<$($before,)* TILE_ROWS>$arguments,
-        }
-    };
-}
-
-/// Multiplies a strip whose B has contiguous rows, over part or all of one segment. Each panel meets all of A in turn.
-///
-/// # Safety
-/// The strip has a row. Its elements of A, B and `resume` are readable, and those of `target` are this thread's to write,
-/// and to read if `add` is set.
-#[inline(never)]
-pub(super) unsafe fn multiply_by_rows<T: Sum>(level: Level, strip: &Strip<T>) {
-    on_level!(level, simd => {
-        let mut first = 0;
-        while first < strip.rows {
-            let left = strip.rows - first;
-            let rows = if left < TILE_ROWS { left } else { left - left % TILE_ROWS };
-            // SAFETY: these are some of the caller's rows.
-            unsafe { for_rows!(rows, panels::<_, T>(simd, strip.rows(first, rows))) };
-            first += rows;
-        }
-    });
-}
-
-/// # Safety
-/// As for [`multiply_by_rows`].
-#[inline(always)]
-unsafe fn panels<S: Simd, T: Sum, const ROWS: usize>(simd: S, strip: Strip<T>) {
-    let (lanes, widest) = (Vector::<S, T>::LEN, tile_vectors::<S>());
-    // So few rows need more than a panel's chains to hide their latency. They get those where panels lie side by side.
-    let may_join = const { ROWS <= 2 && tile_vectors::<S>() > 1 } && strip.b.batch_stride == (lanes * widest) as isize;
-    let mut column = 0;
-    while column < strip.columns {
-        let b = strip.b.in_batch(column / (lanes * widest));
-        // SAFETY: `b` has the columns from `column` on that a tile takes, and each vector has a column of the strip.
-        column += unsafe {
-            match (strip.columns - column).div_ceil(lanes) {
-                8.. if const { ROWS == 1 } && may_join => tiles::<S, T, ROWS, 8>(simd, &strip, b, column),
-                4.. if widest >= 4 || may_join => tiles::<S, T, ROWS, 4>(simd, &strip, b, column),
-                3 if widest >= 3 || may_join => tiles::<S, T, ROWS, 3>(simd, &strip, b, column),
-                2.. if const { tile_vectors::<S>() >= 2 } => tiles::<S, T, ROWS, 2>(simd, &strip, b, column),
-                _ => tiles::<S, T, ROWS, 1>(simd, &strip, b, column),
-            }
-        };
-    }
-}
-
-/// All the strip's rows times the panel `b`, which starts at `column`. Returns the width of the tiles.
-///
-/// # Safety
-/// As for [`multiply_by_rows`], and the last of the vectors has a column of the strip.
-#[inline(always)]
-unsafe fn tiles<S: Simd, T: Sum, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    strip: &Strip<T>,
-    b: Matrix<T>,
-    column: usize,
-) -> usize {
-    let lanes = Vector::<S, T>::LEN;
-    for k in strip.b_ahead.0..strip.b_ahead.0 + strip.b_ahead.1 {
-        prefetch_run(b.at(k, 0), VECTORS * lanes);
-    }
-    let last = strip.columns - column - (VECTORS - 1) * lanes;
-    // Only the tallest tile is ever repeated.
-    for index in 0..if ROWS == TILE_ROWS { (strip.rows / ROWS).max(1) } else { 1 } {
-        let rows = strip.rows(index * ROWS, strip.rows.clamp(ROWS.max(2) - 1, ROWS));
-        if rows.prefetch {
-            // A few lines before each tile: more at once would wait for the cache's miss buffers.
-            for row in 0..ROWS {
-                if column < rows.depth {
-                    prefetch_run(rows.a.at(ROWS + row, column), VECTORS * lanes);
-                }
-                prefetch_run(rows.target.at(row, column), VECTORS * lanes);
-            }
-        }
-        // SAFETY: the last vector stops at the strip's last column. Whole tiles have a call with a constant width.
-        unsafe {
-            match last >= lanes {
-                true => tile::<S, T, ROWS, VECTORS>(simd, &rows, b, column, lanes),
-                false => tile::<S, T, ROWS, VECTORS>(simd, &rows, b, column, last),
-            }
-        }
-    }
-    VECTORS * lanes
-}
-
-/// # Safety
-/// As for [`tiles`], with at most `ROWS` rows. The last vector has `last` columns of the strip.
-#[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-unsafe fn tile<S: Simd, T: Sum, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    strip: &Strip<T>,
-    b: Matrix<T>,
-    column: usize,
-    last: usize,
-) {
-    let lanes = Vector::<S, T>::LEN;
-    let zero = Vector::<S, T>::splat(simd, T::default());
-    let mut chains = [[zero; VECTORS]; ROWS];
-    let mut counts = [lanes; VECTORS];
-    counts[VECTORS - 1] = last;
-    // SAFETY: rows are clamped to the strip's, k is below its depth, and `counts` stops at its last column.
-    unsafe {
-        if let Some(resume) = strip.resume {
-            for row in 0..ROWS {
-                for vector in 0..VECTORS {
-                    let source = resume.at(strip.clamp(row), 0).add(column + vector * lanes);
-                    chains[row][vector] = load_first(simd, source, counts[vector]);
-                }
-            }
-        }
-        for k in 0..strip.depth {
-            let mut right = [zero; VECTORS];
-            for vector in 0..VECTORS {
-                right[vector] = load_first(simd, b.at(k, 0).add(vector * lanes), counts[vector]);
-            }
-            for row in 0..ROWS {
-                let left = Vector::<S, T>::splat(simd, *strip.a.at(strip.clamp(row), k));
-                for vector in 0..VECTORS {
-                    chains[row][vector] = left.mul_add_precise(right[vector], chains[row][vector]);
-                }
-            }
-        }
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                strip.deliver(simd, chains[row][vector], row, column + vector * lanes, counts[vector]);
-            }
-        }
-    }
 }
 
 /// Multiplies a strip whose B has contiguous columns, transposing it in registers. It starts with a segment, and may
 /// have several.
 ///
 /// # Safety
-/// As for [`multiply_by_rows`], with at most [`TILE_ROWS`] rows, which are contiguous in A.
+/// As for [`multiply_by_rows`](super::multiply_by_rows), with at most [`TILE_ROWS`] rows, which are contiguous in A.
 #[inline(never)]
-pub(super) unsafe fn multiply_by_columns<T: Sum>(level: Level, strip: &Strip<T>) {
+pub(in crate::ops::matmul::cpu) unsafe fn multiply_by_columns<T: Sum>(level: Level, strip: &Strip<T>) {
     // SAFETY: the caller's promise, and the row count that is chosen covers the strip.
     on_level!(level, simd => unsafe { for_rows!(strip.rows, dots::<_, T>(simd, *strip)) });
 }
@@ -351,10 +166,7 @@ unsafe fn dot_segment<S: Simd, T: Sum, const ROWS: usize, const STARTS: usize>(
     }
     for index in 0..STARTS {
         let [k, column] = starts[index];
-        let strip = match strip.apart {
-            true => Strip { target: strip.target.in_batch(k / SEGMENT), ..*strip },
-            false => Strip { add: strip.add || k > 0, ..*strip },
-        };
+        let strip = strip.for_segment(k / SEGMENT);
         for row in 0..ROWS {
             // SAFETY: the columns are the strip's, and earlier segments have been delivered.
             unsafe { strip.deliver(simd, chains[index][row], row, column, columns) };
@@ -394,7 +206,7 @@ unsafe fn advance<S: Simd, T: Sum, const ROWS: usize>(
 /// `count` is from 1 to the number of lanes, and that many whole segments are readable at `a` and in each column, of which
 /// there is at least one.
 #[inline(never)]
-pub(super) unsafe fn dot_segments<T: Sum>(
+pub(in crate::ops::matmul::cpu) unsafe fn dot_segments<T: Sum>(
     level: Level,
     a: *const T,
     b: Matrix<T>,
@@ -500,18 +312,6 @@ unsafe fn load_square<S: Simd, T: Sum>(
 }
 
 impl<T: Sum> Strip<T> {
-    #[inline(always)]
-    fn rows(&self, first: usize, rows: usize) -> Self {
-        let from_first = |matrix: Matrix<T>| matrix.starting_at(first, 0);
-        Strip {
-            rows,
-            a: from_first(self.a),
-            resume: self.resume.map(from_first),
-            target: from_first(self.target),
-            ..*self
-        }
-    }
-
     /// Whether B's contiguous columns are so short and close that they are fetched ahead as one run.
     #[inline(always)]
     fn is_one_run(&self) -> bool {
@@ -524,24 +324,5 @@ impl<T: Sum> Strip<T> {
         let (stride, least) = (self.b.column_stride, (PAGE_BYTES / size_of::<T>()) as isize);
         let ahead = (2 * lanes as isize * stride.abs()).max(least) * stride.signum();
         prefetch_run(self.b.at(0, column).wrapping_offset(ahead).wrapping_add(k * lanes), steps * lanes);
-    }
-
-    #[inline(always)]
-    fn clamp(&self, row: usize) -> usize {
-        row.min(self.rows - 1)
-    }
-
-    /// # Safety
-    /// The first `count` lanes, from `column`, are columns of the strip.
-    #[inline(always)]
-    unsafe fn deliver<S: Simd>(&self, simd: S, chains: Vector<S, T>, row: usize, column: usize, count: usize) {
-        if row < self.rows {
-            // SAFETY: the target has these lanes, and holds earlier sums when `add` is set.
-            unsafe {
-                let target = self.target.at(row, 0).add(column);
-                let sums = if self.add { load_first::<S, Vector<S, T>>(simd, target, count) + chains } else { chains };
-                store_first(sums, target, count);
-            }
-        }
     }
 }
