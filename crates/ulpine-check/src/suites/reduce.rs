@@ -56,6 +56,7 @@ pub(super) fn declare(suite: &mut Suite) {
     }
     suite.cases("MiddleAxis", BATCHES.iter().copied(), middle_axis).requires(Need::Gpu);
     suite.case("InvariantIgnoresStrides", invariant_ignores_strides);
+    suite.case("RowsWithGaps", rows_with_gaps);
     suite.case("LayerNorm", layer_norm);
     suite.case("Accumulators", accumulators);
     suite.case("MixedAxes", mixed_axes);
@@ -144,6 +145,15 @@ fn invariant_ignores_strides(context: &Context) -> Checked {
     let a = placed::<f32>(&context.device, 2, &[30, 7, 50], (&[1, 1500, 30], 0))?;
     let invariant = Settings { determinism: Some(Determinism::Invariant), ..Settings::default() };
     same_bits(&invariant.scope(|| ulpine::sum(&a, Axes::ALL))?.typed()?.to_vec()?, &[tree(&a.to_vec()?)])
+}
+
+/// A channel's sum over a batch of images is one tree, which runs across the gaps between them.
+fn rows_with_gaps(context: &Context) -> Checked {
+    let ([images, channels, pixels], random) = ([9, 3, 7001], &mut Random::new(3));
+    let values = random.normals::<f32>(images * channels * pixels);
+    let a = upload(&context.device, &values, &[images, channels, pixels])?;
+    let sum_of = |channel| tree(&Vec::from_iter(values.chunks(pixels).skip(channel).step_by(channels)).concat());
+    same_bits(&ulpine::sum(&a, [0, 2])?.typed()?.to_vec()?, &Vec::from_iter((0..channels).map(sum_of)))
 }
 
 /// A residual sum, its normalised form and its statistics come from one stage.

@@ -122,8 +122,11 @@ impl Tile {
                 _ => most,
             };
             size[ALONG] = if length <= longest { length } else { usual };
-            // A row with gaps is copied together, unless it can be cut at each of them.
-            let subtree = 1 << geometry.sizes[ALONG][0].max(1).trailing_zeros();
+            // A piece that spans a gap in its row is copied together. So rows are cut at each gap, or else, if the job
+            // repays a second pass, so finely that at most a quarter of the pieces span one.
+            let stretch = geometry.sizes[ALONG][0].max(1);
+            let quarter = if grains > 1 { stretch.ilog2().saturating_sub(2) } else { 0 };
+            let subtree = 1 << stretch.trailing_zeros().max(quarter);
             if !is_reread && geometry.sizes[ALONG].len() > 1 && subtree >= LONG_SUBTREE {
                 size[ALONG] = subtree.min(usual);
             }
