@@ -133,7 +133,7 @@ fn softmax(context: &Context, rows: &Rows) -> Checked {
 
 /// A GPU walks these in an order of its own, and gets the CPU's bits.
 fn middle_axis(context: &Context, (shape, placing): &([usize; 3], Placing)) -> Checked {
-    for text in ["softmax(a, 1)", "cumsum(float64(a), 1)", "argmin(float64(a), 1)"] {
+    for text in ["softmax(a, 1)", "cumsum(float64(a), 1)", "var(a, 1)", "argmin(float64(a), 1)"] {
         let run =
             |device: &Device| Fused::parse(text, &["a"])?.run(&[(&placed::<f32>(device, 1, shape, *placing)?).into()]);
         same_arrays(&run(&context.device)?[0], &run(&Device::cpu())?[0]).map_err(|stop| stop.at(text))?;

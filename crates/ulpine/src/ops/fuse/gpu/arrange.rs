@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use crate::expr::program::{Extent, Program};
+use crate::expr::program::Program;
 use crate::ops::fuse::geometry::{ALONG, Geometry, Operand, PerAxis, ROWS};
 
 /// The least that memory moves at once.
@@ -35,9 +35,11 @@ fn arrange_elements(program: &Program, geometry: &mut Geometry) {
 fn arrange_columns(program: &Program, geometry: &mut Geometry) {
     let bytes = streamed(geometry).map(|operand| operand.element_bytes).max().unwrap_or(4);
     let (width, length) = (geometry.sizes[ROWS][0], geometry.count(ALONG));
-    let writes = program.stores.iter().any(|store| store.extent == Extent::Element);
     // So few columns fill no sector, and a block does better to walk down one while the cache serves the others.
-    if writes && width.saturating_pow(2) <= 2 * SECTOR_BYTES / bytes && (64..=1 << 18).contains(&length) {
+    if !program.only_reduces()
+        && width.saturating_pow(2) <= 2 * SECTOR_BYTES / bytes
+        && (64..=1 << 18).contains(&length)
+    {
         geometry.across = false;
     } else if let Some(axis) = denser_axis(geometry, ROWS)
         && geometry.sizes[ROWS][axis] <= MOST_INTERLEAVED
