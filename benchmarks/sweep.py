@@ -32,9 +32,6 @@ from sweep_commands import time_command
 from sweep_draw import Draw
 from sweep_rows import GROUPS, TOLERANCES, Call, Row
 
-# A library's threads spin after its last call, and take cores from the next side. So each side warms up for this long.
-SPIN_SECONDS = 0.04
-
 
 @dataclass
 class Result:
@@ -126,9 +123,9 @@ def measure(row: Row, result: Result) -> None:
         result.record("device", race(row, timing.device_seconds))
 
     def back_to_back(call: Call) -> float:
-        once, warm = timing.wall_seconds(call), time.monotonic() + SPIN_SECONDS * (timing.DEVICE == "cpu")
-        while time.monotonic() < warm:
-            once = timing.wall_seconds(call)
+        if timing.DEVICE == "cpu":
+            timing.take_over_the_cores(call)
+        once = timing.wall_seconds(call)
         return once if once > 2e-3 else timing.wall_seconds(call, min(60, math.ceil(2e-3 / once)))
 
     result.record("clock", race(row, back_to_back))

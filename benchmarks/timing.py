@@ -52,6 +52,18 @@ def wall_seconds(call: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def take_over_the_cores(call: Callable[[], object]) -> None:
+    """Waits for the last rival's threads to stop spinning, and then warms up `call`, since an idle core starts slowly."""
+    for _ in range(40):
+        before = time.process_time()
+        time.sleep(0.012)
+        if time.process_time() - before < 0.001:
+            break
+    warm = time.monotonic() + 0.02
+    while time.monotonic() < warm:
+        call()
+
+
 def race(rivals: Rivals, timer: Timer, rounds: int = 3) -> dict[str, float]:
     """Each rival's median seconds. After a warm-up they take turns, since a card slows as it heats."""
     for call in rivals.values():

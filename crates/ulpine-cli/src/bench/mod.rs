@@ -23,8 +23,8 @@ use ulpine::tune::Timer;
 use crate::options::{DeviceOption, PolicyOptions, TuningOption};
 use crate::output::{Result, write_file};
 
-/// OpenBLAS's idle threads spin for about 2^28 cycles, which would slow whichever rival came next.
-const CPU_PAUSE: Duration = Duration::from_millis(120);
+/// OpenBLAS's idle threads spin for up to 200 ms, which would slow whichever rival came next.
+const CPU_PAUSE: Duration = Duration::from_millis(220);
 
 #[derive(Args)]
 #[command(subcommand_value_name = "OPERATION", subcommand_help_heading = "Operations (the default is matmul)")]
