@@ -149,7 +149,7 @@ fn invariant_ignores_strides(context: &Context) -> Checked {
 
 /// A channel's sum over a batch of images is one tree, which runs across the gaps between them.
 fn rows_with_gaps(context: &Context) -> Checked {
-    let ([images, channels, pixels], random) = ([9, 3, 7001], &mut Random::new(3));
+    let ([images, channels, pixels], random) = ([5, 8, 7001], &mut Random::new(3));
     let values = random.normals::<f32>(images * channels * pixels);
     let a = upload(&context.device, &values, &[images, channels, pixels])?;
     let sum_of = |channel| tree(&Vec::from_iter(values.chunks(pixels).skip(channel).step_by(channels)).concat());

@@ -13,6 +13,8 @@ const GRAIN: usize = 1 << 19;
 const CACHED: usize = 1 << 22;
 /// From this many elements on, finding a piece's place costs less than copying it.
 const WORTH_A_PIECE: usize = 1 << 10;
+/// From this many elements on, starting a piece of a reduction takes a small part of its time.
+const LARGE_PIECE: usize = 1 << 13;
 /// From this length on, storing a subtree's total costs less than copying its leaves.
 const LONG_SUBTREE: usize = 1 << 9;
 /// Shorter rows are folded side by side, since each would leave most of a vector idle.
@@ -122,11 +124,13 @@ impl Tile {
                 _ => most,
             };
             size[ALONG] = if length <= longest { length } else { usual };
-            // A piece that spans a gap in its row is copied together. So rows are cut at each gap, or else, if the job
-            // repays a second pass, so finely that at most a quarter of the pieces span one.
+            // A piece that spans a gap in its row is copied together. None does if rows can be cut at each gap, and few do
+            // if they are cut into quarters of a stretch. That pays where pieces stay large, and nothing else is copied.
             let stretch = geometry.sizes[ALONG][0].max(1);
-            let quarter = if grains > 1 { stretch.ilog2().saturating_sub(2) } else { 0 };
-            let subtree = 1 << stretch.trailing_zeros().max(quarter);
+            let quarter = 1 << stretch.ilog2().saturating_sub(2);
+            let is_strided = geometry.operands.iter().any(|operand| operand.strides[ALONG][0].abs() > 1);
+            let cuts_finely = grains > 1 && !is_strided && period.saturating_mul(quarter) >= LARGE_PIECE;
+            let subtree = (1 << stretch.trailing_zeros()).max(if cuts_finely { quarter } else { 1 });
             if !is_reread && geometry.sizes[ALONG].len() > 1 && subtree >= LONG_SUBTREE {
                 size[ALONG] = subtree.min(usual);
             }
