@@ -46,7 +46,7 @@ pub(super) fn declare(suite: &mut Suite) {
     suite.cases("Layouts", LAYOUTS.map(|(a, b, c)| (format!("{a}-{b}-{c}"), [a, b, c])), layouts).at_each_precision();
     suite.case("ZeroStrides", zero_strides).at_each_precision();
     suite.cases("Batches", BATCHES, batches).at_each_precision();
-    suite.case("StackedBatch", stacked_batch).requires(Need::Gpu);
+    suite.cases("StackedBatch", [("unpacked", 15), ("packed", 128)], stacked_batch).requires(Need::Gpu);
 }
 
 fn ragged(context: &Context, &size: &Size) -> Checked {
@@ -136,27 +136,29 @@ fn batches(context: &Context, shapes: &[&[usize]; 2]) -> Checked {
 }
 
 /// Many small transposed matrices by one B are copied into a tall one, if the result allows and the budget has room.
-fn stacked_batch(context: &Context) -> Checked {
-    let (device, [batch, m, n, k]) = (&context.device, [342, 12, 20, 15]);
+fn stacked_batch(context: &Context, &k: &usize) -> Checked {
+    let (device, [batch, m, n]) = (&context.device, [103, 40, 20]);
     let (problem, copy_bytes) = (Problem::<f32>::normal(8, [batch * m, n, k]), 4 * batch * m * k);
     let stack = problem.a.to_shape((batch, m, k)).expect("the counts agree");
     let turned = device.upload(&stack.permuted_axes([0, 2, 1]).as_standard_layout())?;
     let (a, b) = (turned.permuted(&[0, 2, 1])?, device.upload(&problem.b)?);
+    let call = Matmul::new().determinism(Determinism::Invariant);
+    let names = call.kernels(&a, &b)?;
+    let tiled = names.iter().find(|name| name.contains("-128x")).ok_or_else(|| Stop::failed("no large tile"))?;
     let run = |budget, placement| {
-        let call = Matmul::new().determinism(Determinism::Runs).scratch_budget(budget);
-        let names = call.kernels(&a, &b)?;
-        let tiled = names.iter().find(|name| name.contains("128x")).ok_or_else(|| Stop::failed("no large tile"))?;
-        Run::of(&call.kernel(tiled), &a.view(), &b, Placed::poisoned(device, &[batch, m, n], placement)?)
+        let call = call.clone().kernel(tiled).scratch_budget(budget);
+        Run::of(&call, &a.view(), &b, Placed::poisoned(device, &[batch, m, n], placement)?)
     };
-    let copied = run(2 * copy_bytes, Placement::RowMajor)?;
-    let bytes = copied.how.scratch_bytes as usize;
-    check!(bytes == copy_bytes, "it took {bytes} bytes of scratch; expected the copy's {copy_bytes}");
-    problem.judge(&copied.values, &copied.how)?;
-    for uncopied in [run(copy_bytes, Placement::RowMajor)?, run(2 * copy_bytes, Placement::Transposed)?] {
-        check!(uncopied.how.scratch_bytes == 0, "it took {} bytes; expected no copy", uncopied.how.scratch_bytes);
-        uncopied.same_as(&copied)?;
-    }
-    Ok(())
+    let (copied, uncopied) = (run(2 * copy_bytes, Placement::RowMajor)?, run(copy_bytes - 1, Placement::RowMajor)?);
+    let [with, without] = [&copied, &uncopied].map(|run| run.how.scratch_bytes as usize);
+    check!((copy_bytes..=2 * copy_bytes).contains(&with), "it took {with} bytes; expected a copy of {copy_bytes}");
+    check!(without < copy_bytes, "it took {without} bytes; expected no copy of {copy_bytes}");
+    problem.judge(&copied.values, &copied.how).and_then(|()| uncopied.same_as(&copied))?;
+
+    // A transposed result cannot be stacked. A plan that packs takes scratch of its own.
+    let unstacked = run(2 * copy_bytes, Placement::Transposed)?;
+    check!(without > 0 || unstacked.how.scratch_bytes == 0, "A was copied for a result that cannot be stacked");
+    unstacked.same_as(&copied)
 }
 
 /// The result's shape, and its matrices in order.

@@ -10,6 +10,8 @@ use crate::{Device, Error, Layout, Result};
 
 /// With fewer rows in all, padding costs less than a launch.
 const MANY_ROWS: usize = 4096;
+/// Beside a copy of A there are only 16 MB to pack it in. Up to this K, those hold enough rows to fill the card.
+const MOST_PACKED_K: usize = 512;
 
 impl GpuCall<'_> {
     /// Replaces A or B by a copy that runs along K with no gaps, if the plan gains by that and there is memory for it.
@@ -53,6 +55,7 @@ impl GpuCall<'_> {
         let is_padded = a.layout.rank() > 2
             && extent.batch == 1
             && extent.m >= MANY_ROWS
+            && (extent.k <= MOST_PACKED_K || !matches!(self.plan, Plan::Tensor { .. }))
             && 2 * rows_in_product([a, b]) <= self.plan.rows_in_tile();
         Ok(is_padded && rows_in_product([&a.rearranged(Layout::row_major(a.shape())?, 0), b]) >= MANY_ROWS)
     }
