@@ -1,4 +1,4 @@
-//! OpenBLAS, loaded at run time from the system or from NumPy's wheel.
+//! OpenBLAS, loaded at run time from the system or from beside NumPy.
 
 use std::env;
 use std::ffi::{CStr, c_char, c_int};
@@ -12,6 +12,7 @@ use ulpine::{Error, Result};
 use super::peers::HostMatrix;
 
 const VARIABLE: &str = "ULPINE_OPENBLAS";
+const LIBRARY: &str = "libopenblas.so.0";
 
 /// `cblas_sgemm` or `cblas_dgemm`, whose sizes have the type `I`.
 type Gemm<T, I> = unsafe extern "C" fn(c_int, c_int, c_int, I, I, I, T, *const T, I, *const T, I, T, *mut T, I);
@@ -30,7 +31,9 @@ fn bundled_with_numpy() -> Vec<PathBuf> {
     let origin = output.ok().and_then(|output| String::from_utf8(output.stdout).ok()).unwrap_or_default();
     let folder = Path::new(&origin).ancestors().nth(2).and_then(|site| site.join("numpy.libs").read_dir().ok());
     let files = folder.into_iter().flatten().flatten();
-    files.filter(|file| file.file_name().to_string_lossy().contains("openblas")).map(|file| file.path()).collect()
+    let in_wheel = files.filter(|file| file.file_name().to_string_lossy().contains("openblas")).map(|file| file.path());
+    // A conda environment keeps it in the `lib` that holds `python3.N/site-packages/numpy`.
+    in_wheel.chain(Path::new(&origin).ancestors().nth(4).map(|lib| lib.join(LIBRARY))).collect()
 }
 
 impl OpenBlas {
@@ -38,7 +41,7 @@ impl OpenBlas {
     pub fn load(threads: NonZeroUsize) -> Result<(OpenBlas, String)> {
         let paths = match env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
             Some(path) => vec![path.into()],
-            None => bundled_with_numpy().into_iter().chain(["libopenblas.so.0".into()]).collect(),
+            None => bundled_with_numpy().into_iter().chain([LIBRARY.into()]).collect(),
         };
         paths.iter().find_map(|path| Self::open(path, threads)).ok_or_else(|| {
             Error::Unavailable(format!(
