@@ -53,7 +53,7 @@ def wall_seconds(call: Callable[[], object], calls: int = 1) -> float:
 
 
 def take_over_the_cores(call: Callable[[], object]) -> None:
-    """Waits for the last rival's threads to stop spinning, and then warms up `call`, since an idle core starts slowly."""
+    """Waits for the last rival's threads to stop spinning, then warms up `call`, since idle cores start slowly."""
     for _ in range(40):
         before = time.process_time()
         time.sleep(0.012)
