@@ -82,9 +82,9 @@ impl Tile {
         let actions = || program.steps.iter().filter(|step| step.extent == Extent::Element).map(|step| &step.action);
         let has_loops = actions().any(|action| !matches!(action, Action::Load(..)));
         let has_math = actions().any(|action| matches!(action, Action::Apply(Portable(_) | Library(_))));
-        let is_copied = |operand: &&Operand| {
-            operand.strides[inner][0].abs() > 1 || (has_folds && !across && !geometry.is_linear(operand, ALONG))
-        };
+        let is_strided = |operand: &Operand| operand.strides[inner][0].abs() > 1;
+        let is_copied =
+            |operand: &&Operand| is_strided(operand) || (has_folds && !across && !geometry.is_linear(operand, ALONG));
         let copied: usize = geometry.operands.iter().filter(is_copied).map(|operand| operand.element_bytes).sum();
         // Arithmetic is quick enough to feel the cost of starting a piece, and seldom needs a run for its values.
         let usual = match has_folds {
@@ -128,8 +128,9 @@ impl Tile {
             // if they are cut into quarters of a stretch. That pays where pieces stay large, and nothing else is copied.
             let stretch = geometry.sizes[ALONG][0].max(1);
             let quarter = 1 << stretch.ilog2().saturating_sub(2);
-            let is_strided = geometry.operands.iter().any(|operand| operand.strides[ALONG][0].abs() > 1);
-            let cuts_finely = grains > 1 && !is_strided && period.saturating_mul(quarter) >= LARGE_PIECE;
+            let cuts_finely = grains > 1
+                && period.saturating_mul(quarter) >= LARGE_PIECE
+                && !geometry.operands.iter().any(is_strided);
             let subtree = (1 << stretch.trailing_zeros()).max(if cuts_finely { quarter } else { 1 });
             if !is_reread && geometry.sizes[ALONG].len() > 1 && subtree >= LONG_SUBTREE {
                 size[ALONG] = subtree.min(usual);

@@ -134,7 +134,8 @@ unsafe fn tile<S: Simd, T: Sum, const ROWS: usize, const VECTORS: usize>(
     }
 }
 
-/// As [`multiply_by_rows`], over [`ABREAST`] whole segments side by side, since a lone vector of chains would wait at each step.
+/// As [`multiply_by_rows`], over [`ABREAST`] whole segments side by side, since a lone vector of chains would wait at
+/// each step.
 ///
 /// # Safety
 /// As for [`multiply_by_rows`], with one row and at most a vector of columns.
