@@ -38,9 +38,14 @@ pub fn copy_into<T, A>(out: &mut Strided<T, impl Writable>, source: &Strided<T, 
 impl<T, A> Strided<T, A> {
     /// The elements in a new row-major array on `device`.
     pub fn to_device(&self, device: &Device) -> Result<Array<T>> {
-        let out = RawArray::uninit(device, self.dtype(), self.shape())?;
-        copy_raw(&out, self.raw()).map(|()| Array::wrap(out))
+        copied(self.raw(), device).map(Array::wrap)
     }
+}
+
+/// A row-major copy of `array` on `device`, and on its stream.
+pub(crate) fn copied(array: &RawArray, device: &Device) -> Result<RawArray> {
+    let copy = RawArray::uninit(device, array.dtype, array.shape())?;
+    copy_raw(&copy, array).map(|()| copy)
 }
 
 /// [`copy_into`], below the typed front end.

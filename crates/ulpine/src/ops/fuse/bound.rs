@@ -14,7 +14,7 @@ use crate::array::RawArray;
 use crate::error::ensure;
 use crate::expr::graph::Facts;
 use crate::expr::types::Type;
-use crate::ops::copy::copy_raw;
+use crate::ops::copy::copied;
 use crate::ops::matmul::{Interned, Right, Tail};
 use crate::policy::Settings;
 use crate::{Array, DType, Determinism, Device, Error, Matmul, Result, ViewMut};
@@ -249,8 +249,7 @@ impl<'a> Bound<'a> {
         if outs.iter().enumerate().all(is_harmless) {
             return Ok(Cow::Borrowed(input));
         }
-        let copy = RawArray::uninit(&outs[0].device, input.dtype, input.shape())?;
-        copy_raw(&copy, input).map(|()| Cow::Owned(copy))
+        copied(input, &outs[0].device).map(Cow::Owned)
     }
 }
 

@@ -9,7 +9,7 @@ use std::fmt;
 
 pub(crate) use exact::kernels;
 
-use super::copy::copy_raw;
+use super::copy::{copied, copy_raw};
 use super::indices::{MAX_BOUND, Rule, Unchecked, check_and_group, require_no_capture};
 use super::sparse::{Gathered, Rows, Terms, begin, scatter_values};
 use crate::access::Writable;
@@ -236,7 +236,6 @@ fn flattened(array: &RawArray, device: &Device) -> Result<(RawArray, Option<RawA
     if inner.try_fold(step, |next, (size, stride)| (stride == next).then(|| next * size as i64)).is_some() {
         return Ok((array.rearranged(Layout::new(&shape, &[array.layout.strides()[0], step])?, 0), None));
     }
-    let copy = RawArray::uninit(device, array.dtype, array.shape())?;
-    copy_raw(&copy, array)?;
+    let copy = copied(array, device)?;
     Ok((copy.rearranged(Layout::row_major(&shape)?, 0), Some(copy)))
 }

@@ -25,7 +25,7 @@ use crate::access::Writable;
 use crate::array::RawArray;
 use crate::device::Queue;
 use crate::error::ensure;
-use crate::ops::copy::copy_raw;
+use crate::ops::copy::copied;
 use crate::policy::{Policy, Settings};
 use crate::{Array, DType, Determinism, Error, Precision, Result, Strided, View};
 
@@ -297,6 +297,5 @@ fn readable<'a>(input: &'a RawArray, name: &str, out: &RawArray) -> Result<Cow<'
     if !out.may_overlap(input) {
         return Ok(Cow::Borrowed(input));
     }
-    let copy = RawArray::uninit(&out.device, input.dtype, input.shape())?;
-    copy_raw(&copy, input).map(|()| Cow::Owned(copy))
+    copied(input, &out.device).map(Cow::Owned)
 }

@@ -9,7 +9,7 @@ use super::pattern::Pattern;
 use crate::array::RawArray;
 use crate::device::library::once_found;
 use crate::error::ensure;
-use crate::ops::copy::copy_raw;
+use crate::ops::copy::{copied, copy_raw};
 use crate::ops::indices::{self, MAX_BOUND, Rule, Unchecked, require_no_capture};
 use crate::{Array, DType, Device, Element, Result, Strided, Untyped, View};
 
@@ -56,11 +56,6 @@ struct Values {
     given: RawArray,
     /// In the order of the pattern's compressed form along each axis.
     along: [OnceLock<RawArray>; 2],
-}
-
-fn copied(array: &RawArray, device: &Device) -> Result<RawArray> {
-    let copy = RawArray::uninit(device, array.dtype, array.shape())?;
-    copy_raw(&copy, array).map(|()| copy)
 }
 
 fn require_values(values: &RawArray, entries: usize) -> Result<()> {

@@ -10,7 +10,7 @@ use super::{SEGMENT, cpu, spmm, spmv};
 use crate::array::RawArray;
 use crate::device::Queue;
 use crate::device::library::once_found;
-use crate::ops::copy::copy_raw;
+use crate::ops::copy::copied;
 use crate::ops::indices::require_no_capture;
 use crate::{DType, Device, Error, Layout, Result};
 
@@ -69,8 +69,7 @@ pub(super) fn with_contiguous_rows(array: &RawArray, device: &Device) -> Result<
         let strides = [if shape[0] == 1 { 0 } else { strides[0] }, 1];
         return Ok(array.rearranged(Layout::new(shape, &strides)?, 0));
     }
-    let copy = RawArray::uninit(device, array.dtype, shape)?;
-    copy_raw(&copy, array).map(|()| copy)
+    copied(array, device)
 }
 
 /// The type that `dtype` is summed in.

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::GpuCall;
 use super::plan::Plan;
 use crate::array::RawArray;
-use crate::ops::copy::copy_raw;
+use crate::ops::copy::copied;
 use crate::{Device, Error, Layout, Result};
 
 /// With fewer rows in all, padding costs less than a launch.
@@ -67,7 +67,5 @@ fn along_k(operand: &RawArray, side: usize, device: &Device) -> Result<RawArray>
     let mut order = Vec::from_iter(0..rank);
     order.swap(rank.saturating_sub(1 + side), rank - 1);
     let turned = |array: &RawArray| array.layout.permuted(&order).map(|layout| array.rearranged(layout, 0));
-    let lines = turned(operand)?;
-    let copy = RawArray::uninit(device, lines.dtype, lines.shape())?;
-    copy_raw(&copy, &lines).and_then(|()| turned(&copy))
+    turned(&copied(&turned(operand)?, device)?)
 }

@@ -15,7 +15,7 @@ pub(crate) use scatter::scatter_values;
 
 use super::{Gathered, Rows, SEGMENT, Terms};
 use crate::array::RawArray;
-use crate::ops::copy::copy_raw;
+use crate::ops::copy::{copied, copy_raw};
 use crate::ops::indices::elements;
 use crate::simd::{LINE_BYTES, Level, Summed, UNCACHED_BYTES, on_level, prefetch_into, prefetch_run};
 use crate::threads::Threads;
@@ -407,8 +407,7 @@ pub(super) fn sum_rows(rows: &Rows, job: &Gathered) -> Result<()> {
     }
     let out = job.out;
     if out.shape()[1] > 1 && out.layout.strides()[1] != 1 {
-        let staged = RawArray::uninit(&out.device, out.dtype, out.shape())?;
-        copy_raw(&staged, out)?;
+        let staged = copied(out, &out.device)?;
         sum_rows(rows, &Gathered { out: &staged, ..*job })?;
         return copy_raw(out, &staged);
     }
